@@ -1,0 +1,55 @@
+"""A persistent Python runtime that replaces cron. Importing it patches and starts nothing."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from nexrun import timers
+    from nexrun.app import App
+    from nexrun.engine.events import Event
+    from nexrun.errors import NexrunError, ScheduleError
+    from nexrun.runners.run import Run, current_run
+    from nexrun.schedule.builder import Schedule
+    from nexrun.schedule.work import Job
+    from nexrun.timers import after, clear, tick
+
+__version__ = "0.1.0"
+__all__ = [
+    "App",
+    "Event",
+    "Job",
+    "NexrunError",
+    "Run",
+    "Schedule",
+    "ScheduleError",
+    "after",
+    "clear",
+    "current_run",
+    "tick",
+    "timers",
+]
+
+# Loaded on first use, so that `nexrun status` never pays for gevent.
+_HOMES = {
+    "App": "app",
+    "Event": "engine.events",
+    "Job": "schedule.work",
+    "NexrunError": "errors",
+    "Run": "runners.run",
+    "Schedule": "schedule.builder",
+    "ScheduleError": "errors",
+    "after": "timers",
+    "clear": "timers",
+    "current_run": "runners.run",
+    "tick": "timers",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name):
+        if name == "timers":
+            return import_module("nexrun.timers")
+        if name not in _HOMES:
+            raise AttributeError(f"module 'nexrun' has no attribute {name!r}")
+        value = globals()[name] = getattr(import_module(f"nexrun.{_HOMES[name]}"), name)
+        return value

@@ -1,0 +1,278 @@
+"""The fluent API: `schedule.call(fn).daily_at("02:00")`."""
+
+import os
+import shlex
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from datetime import datetime, tzinfo
+from itertools import islice
+from typing import TYPE_CHECKING, Any, Self
+from zlib import crc32
+
+from nexrun.errors import ScheduleError
+from nexrun.schedule.callables import check_callable, misfit
+from nexrun.schedule.naming import name_of_callable, name_of_text, parse_name
+from nexrun.schedule.task import Origin, Policy, Task
+from nexrun.schedule.timing import Timing, resolve
+from nexrun.schedule.words import Words
+from nexrun.schedule.work import Call, Command, Job, Shell, Work
+from nexrun.schedule.zones import machine_zone, to_datetime, to_instant
+from nexrun.text import did_you_mean, listed, quoted
+
+Path = str | os.PathLike[str]
+_PLAIN = Policy()
+_NO_KEYWORDS: Mapping[str, Any] = {}
+
+
+class TaskBuilder(Words):
+    """One task being defined. Each word returns the builder, and their order never matters."""
+
+    __slots__ = ("_default_name", "_group", "_origin", "_work", "_zone")
+
+    def __init__(
+        self,
+        work: Work,
+        default_name: Callable[[], str],
+        origin: Origin,
+        group: "Group | None",
+        zone: tzinfo | None,
+    ) -> None:
+        super().__init__()
+        self._work = work
+        self._default_name = default_name
+        self._origin = origin
+        self._group = group
+        self._zone = zone
+
+    def name(self, name: str) -> Self:
+        """The name by which the ledger and the commands know the task."""
+        return self._set("name", parse_name, name)
+
+    def upcoming(self, after: datetime, count: int = 1) -> list[datetime]:
+        """The next slots strictly after `after`, in the task's zone."""
+        task = self._build()
+        slots = task.trigger.slots(to_instant(after, task.zone))
+        return [to_datetime(slot, task.zone) for slot in islice(slots, count)]
+
+    def _build(self) -> Task:
+        notes, added, mistake = dict(self._notes), dict(self._added), self._mistake
+        group = self._group
+        while group is not None:
+            notes = group._notes | notes
+            for word, values in group._added.items():
+                adds_up = word in Policy._fields
+                added[word] = values + added.get(word, ()) if adds_up else added.get(word, values)
+            mistake, group = mistake or group._mistake, group._group
+        given = notes.pop("name", None)
+        name = given or self._default_name()
+        try:
+            if mistake:
+                raise ValueError(mistake)
+            timing, trigger = resolve(self._timing(name, notes, added))
+        except ValueError as error:
+            raise self._origin.mistake(name, error) from None
+        policy = Policy(**notes, **added) if notes or added else _PLAIN
+        return Task(name, self._work, timing, trigger, policy, self._origin, given is not None)
+
+    def _timing(self, name: str, notes: dict[str, Any], added: dict[str, Any]) -> Timing:
+        """Takes the words about time out of the notes, which leaves those of the policy."""
+        frequencies = added.pop("frequency", ())
+        if not frequencies:
+            raise ValueError('it has no frequency; add one, such as .daily() or .every("5m")')
+        if len(frequencies) > 1:
+            words = listed(f"{frequency.word}()" for frequency in frequencies)
+            raise ValueError(
+                f"it has more than one frequency, {words}; keep one, or make two tasks"
+            )
+        zone = notes.pop("timezone", None) or self._zone or machine_zone()
+        if not notes and not added:
+            return Timing(frequencies[0], zone)
+        spread = round(notes.pop("spread", 0) * 1000)
+        return Timing(
+            frequencies[0],
+            zone,
+            tuple(sorted(set().union(*added.pop("at", ())))),
+            tuple(sorted(set().union(*added.pop("weekdays", ())))),
+            tuple(sorted(added.pop("between", ()))),
+            tuple(sorted(added.pop("unless_between", ()))),
+            notes.pop("starting", None),
+            notes.pop("until", None),
+            _offset(name, spread) if spread else 0,
+        )
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, word):
+            if word.startswith("_"):
+                raise AttributeError(word)
+            known = [name for name in dir(self) if not name.startswith("_")]
+            name = self._notes.get("name") or self._default_name()
+            raise _UnknownWord(
+                self._origin.mistake(name, f"there is no .{word}().{did_you_mean(word, known)}")
+            )
+
+
+class _UnknownWord(ScheduleError, AttributeError):
+    pass
+
+
+def _offset(name: str, spread: int) -> int:
+    # Multiplying scatters the checksums of similar names, which alone would bunch up.
+    return (crc32(name.encode()) * 2_654_435_761 % 2**32) * spread >> 32
+
+
+class _Tasks:
+    """The "what" words."""
+
+    __slots__ = ()
+
+    def _new(self, work: Work, default_name: Callable[[], str], origin: Origin) -> TaskBuilder:
+        raise NotImplementedError
+
+    def group(self) -> "Group":
+        """Settings for several tasks. A task's own replace them; hooks, filters and locks add up."""
+        raise NotImplementedError
+
+    def call(self, fn: Callable[..., object], /, *args: Any, **kwargs: Any) -> TaskBuilder:
+        """Call `fn(*args, **kwargs)`, which may be `async def`."""
+        return self._call(Call(fn, args, kwargs or _NO_KEYWORDS), fn)
+
+    def job(self, job: Job) -> TaskBuilder:
+        """Call `job.handle()`."""
+        handle = getattr(job, "handle", None)
+        builder = self._call(Call(handle or print, (), _NO_KEYWORDS), job)
+        if isinstance(job, type):
+            builder._mistake = f"job() takes an instance; write {job.__name__}()"
+        elif handle is None:
+            builder._mistake = f"{quoted(job)} has no handle(); subclass Job, or use call()"
+        return builder
+
+    def command(self, line: str | Sequence[str]) -> TaskBuilder:
+        """Run one of the app's commands inside the daemon."""
+        text, argv, mistake = _command_line(line)
+        if isinstance(line, str) and not mistake:
+            try:
+                argv = tuple(shlex.split(line))
+            except ValueError as error:
+                mistake = f"its command line cannot be split ({error}); mend the quotes"
+        builder = self._new(Command(argv), lambda: name_of_text(text), _caller(2)[0])
+        builder._mistake = mistake
+        return builder.on_every_server() if argv[:1] == ("cache:clear",) else builder
+
+    def shell(
+        self,
+        line: str | Sequence[Path],
+        *,
+        cwd: Path | None = None,
+        env: Mapping[str, object] | None = None,
+    ) -> TaskBuilder:
+        """Run a program. Text goes to /bin/sh; a list never does. `env` adds to the daemon's."""
+        text, argv, mistake = _command_line(line)
+        work = Shell(
+            ("/bin/sh", "-c", line) if isinstance(line, str) else argv,
+            None if cwd is None else os.path.expanduser(cwd),
+            {key: str(value) for key, value in (env or {}).items()},
+        )
+        builder = self._new(work, lambda: name_of_text(text), _caller(2)[0])
+        builder._mistake = mistake
+        return builder
+
+    def crontab(self, path: Path, system: bool = False) -> "Group":
+        """Add each line of a crontab, or of a folder of them. `system` ones have a user column."""
+        from nexrun.schedule.crontab import read_crontabs
+
+        group = self.group()
+        for line in read_crontabs(os.fspath(path), system):
+            builder = group._new(line.work, line.name.__str__, line.origin)
+            builder._add("frequency", lambda frequency: frequency, line.frequency)
+            if line.zone is not None:
+                builder.timezone(line.zone)
+            if line.frequency.start is not None:
+                builder.on_every_server()
+        return group
+
+    def _call(self, work: Call, named: object) -> TaskBuilder:
+        origin, module = _caller(3)
+        builder = self._new(work, lambda: name_of_callable(named, module), origin)
+        try:
+            check_callable(work.fn)
+        except ValueError as error:
+            return builder._refuse(error)
+        if problem := misfit(work.fn, len(work.args), work.kwargs):
+            builder._refuse(f"its arguments do not fit ({problem}); write call(fn, argument, ...)")
+        return builder
+
+
+class Schedule(_Tasks):
+    """Collects tasks. `@app.schedule` hands one to your function."""
+
+    def __init__(self, zone: tzinfo | None = None) -> None:
+        self._zone = zone
+        self._builders: list[TaskBuilder] = []
+        self._open: list[Group] = []
+
+    def group(self) -> "Group":
+        return Group(self, self._open[-1] if self._open else None)
+
+    def _new(self, work: Work, default_name: Callable[[], str], origin: Origin) -> TaskBuilder:
+        group = self._open[-1] if self._open else None
+        builder = TaskBuilder(work, default_name, origin, group, self._zone)
+        self._builders.append(builder)
+        return builder
+
+
+class Group(Words, _Tasks):
+    """Shared settings, for tasks made through the group or inside its `with` block."""
+
+    __slots__ = ("_group", "_schedule")
+
+    def __init__(self, schedule: Schedule, outer: "Group | None") -> None:
+        super().__init__()
+        self._schedule = schedule
+        self._group = outer
+
+    def group(self) -> "Group":
+        return Group(self._schedule, self)
+
+    def _new(self, work: Work, default_name: Callable[[], str], origin: Origin) -> TaskBuilder:
+        with self:
+            return self._schedule._new(work, default_name, origin)
+
+    def __enter__(self) -> Self:
+        self._schedule._open.append(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._schedule._open.pop()
+
+
+def collect(define: Callable[[Schedule], object], zone: tzinfo | None) -> list[Task]:
+    """The tasks that `define` makes. All of its mistakes are reported at once."""
+    schedule = Schedule(zone)
+    define(schedule)
+    tasks, mistakes = [], []
+    builders = schedule._builders
+    builders.reverse()
+    while builders:  # letting go of each builder keeps the peak of memory low
+        try:
+            tasks.append(builders.pop()._build())
+        except ScheduleError as error:
+            mistakes.append(str(error))
+    if mistakes:
+        more = [f"... and {len(mistakes) - 50:,} more"] if len(mistakes) > 50 else []
+        raise ScheduleError("\n".join(mistakes[:50] + more))
+    return tasks
+
+
+def _caller(depth: int) -> tuple[Origin, str]:
+    frame = sys._getframe(depth)
+    return Origin(frame.f_code.co_filename, frame.f_lineno), frame.f_globals.get("__name__", "")
+
+
+def _command_line(line: object) -> tuple[str, tuple[str, ...], str | None]:
+    """Its text, its words if it is a list, and what is wrong with it."""
+    argv = tuple(map(str, line)) if isinstance(line, list | tuple) else ()
+    text = line if isinstance(line, str) else shlex.join(argv)
+    if text.strip() and "\0" not in text:
+        return text, argv, None
+    return repr(line), argv, f"{quoted(line)} is not a command line; give text or a list of words"

@@ -1,0 +1,72 @@
+"""A timing in plain English."""
+
+from functools import lru_cache
+
+from nexrun.schedule.cron import HOUR, MINUTE, Field, expand
+from nexrun.schedule.days import EVERY_DAY, WEEKDAYS
+from nexrun.schedule.durations import brief
+from nexrun.schedule.times import clock_text, first_instant, moment_text
+from nexrun.schedule.timing import Frequency, Timing
+from nexrun.text import listed
+
+
+@lru_cache(maxsize=4096)
+def describe(timing: Timing) -> str:
+    frequency, zone = timing.frequency, timing.zone
+    weekdays = timing.weekdays
+    if frequency.once is not None:
+        text = f"Once, at {moment_text(first_instant(frequency.once, zone), zone)}"
+    elif frequency.cron:
+        text = _cron(frequency)
+    elif frequency.word == "weekly":
+        text, weekdays = f"Every {weekday_names(weekdays or (0,))}", ()
+    else:
+        text = frequency.english
+    if frequency.fixed and not (frequency.cron or frequency.once or frequency.start):
+        text += f" at {listed(map(clock_text, timing.at or frequency.times or (0,)))}"
+    parts = [text]
+    if weekdays:
+        named = {(1, 2, 3, 4, 5): "weekdays", (0, 6): "weekends"}
+        parts.append(f"on {named.get(weekdays) or weekday_names(weekdays)}")
+    for words, windows in (("between", timing.between), ("not between", timing.unless_between)):
+        parts += [f"{words} {clock_text(a)} and {clock_text(b)}" for a, b in windows]
+    for words, moment in (("from", timing.starting), ("until", timing.until)):
+        parts += [f"{words} {moment}"] if moment else []
+    if timing.shift:
+        parts.append(f"spread by +{brief(timing.shift / 1000)}")
+    return ", ".join(parts)
+
+
+def weekday_names(weekdays: tuple[int, ...]) -> str:
+    return listed(WEEKDAYS[day] for day in sorted(weekdays, key=lambda day: (day - 1) % 7))
+
+
+def _cron(frequency: Frequency) -> str:
+    """Times and days are described apart: a large crontab has few distinct ones of each."""
+    minute, hour, *days = frequency.cron
+    if frequency.times is not None and len(frequency.times) <= 4:
+        text = f"At {listed(map(clock_text, frequency.times))}"
+    else:
+        text = _described(_even(MINUTE, minute), _even(HOUR, hour), "*", "*", "*")
+    if frequency.days is EVERY_DAY:
+        return text
+    return text + _described("0", "0", *days).removeprefix("At 00:00")
+
+
+def _even(field: Field, text: str) -> str:
+    """A step of 25 is not every 25 minutes, since it starts again each hour: list such values."""
+    step = text.removeprefix("*/")
+    uneven = step != text and step.isdigit() and (field.high + 1) % int(step)
+    return ",".join(map(str, expand(field, text))) if uneven else text
+
+
+@lru_cache(maxsize=4096)
+def _described(*fields: str) -> str:
+    from cron_descriptor import Options, get_description
+
+    options = Options(use_24hour_time_format=True, locale_code="en_US")
+    try:
+        return get_description(" ".join(fields).upper(), options)
+    except Exception:  # it knows fewer spellings than parse_cron does
+        days = fields[2:] != ("*", "*", "*")
+        return f", on days {' '.join(fields[2:])}" if days else f"At {' '.join(fields[:2])}"

@@ -1,0 +1,71 @@
+"""Default names. The ledger knows a task by its name, so it must survive edits around it."""
+
+import ast
+import linecache
+from collections import defaultdict
+from functools import lru_cache, partial
+from types import CodeType
+from zlib import crc32
+
+from nexrun.text import printable, quoted, redact, shorten
+
+_LONGEST = 200
+_READABLE = 80
+
+
+def parse_name(value: object) -> str:
+    name = value.strip() if isinstance(value, str) else ""
+    if not 0 < len(name) <= _LONGEST or printable(name, "".join(map(chr, range(1, 160)))) != name:
+        raise ValueError(
+            f"{quoted(value)} is not a name: give text of 1 to {_LONGEST} characters, without NUL"
+        )
+    if name.isdigit() or name == "*":
+        raise ValueError(f"the name {name!r} would be taken for a run id or for all; add a word")
+    return name
+
+
+def name_of_text(text: str) -> str:
+    """A command line or source as a name. A checksum stands for whatever is hidden or cut."""
+    text = " ".join(text.split())
+    shown = shorten(printable(redact(text)), _READABLE)
+    if shown == text:
+        return text
+    return f"{shown} [{crc32(text.encode(errors='replace')):08x}]"
+
+
+def name_of_callable(fn: object, home: str) -> str:
+    """The qualified name, after the module unless that is `home`, where the task is defined."""
+    while isinstance(fn, partial):
+        fn = fn.func
+    if is_lambda(fn):
+        return name_of_text(_lambda_source(fn.__code__))  # type: ignore[attr-defined]
+    named = fn if hasattr(fn, "__qualname__") else type(fn)
+    name = str(named.__qualname__).rpartition("<locals>.")[2]  # type: ignore[attr-defined]
+    module = getattr(named, "__module__", None)
+    return name if module in (home, "__main__", "builtins", None) else f"{module}.{name}"
+
+
+def is_lambda(fn: object) -> bool:
+    return getattr(getattr(fn, "__code__", None), "co_name", "") == "<lambda>"
+
+
+def _lambda_source(code: CodeType) -> str:
+    linecache.checkcache(code.co_filename)
+    on_line = _lambdas("".join(linecache.getlines(code.co_filename))).get(code.co_firstlineno, [])
+    # Of several on one line, it is the innermost whose body holds all of the code's positions.
+    spots = [(line, column) for line, _, column, end in code.co_positions() if end]
+    for node in reversed(on_line):
+        body = node.body
+        start, end = (body.lineno, body.col_offset), (body.end_lineno, body.end_col_offset)
+        if len(on_line) == 1 or all(start <= spot <= end for spot in spots):
+            return ast.unparse(node)
+    return "lambda"
+
+
+@lru_cache(maxsize=4)
+def _lambdas(source: str) -> dict[int, list[ast.Lambda]]:
+    by_line = defaultdict(list)
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Lambda):
+            by_line[node.lineno].append(node)
+    return by_line

@@ -1,0 +1,59 @@
+"""Making users' text safe to show."""
+
+import re
+from collections.abc import Iterable
+
+_CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_PASSWORD = re.compile(r"(://[^\s/:@]{0,200}:)[^\s/]{1,500}@")
+_SECRET_PARAMETER = re.compile(
+    r"([?&][\w.-]{0,40}(?:pass|pwd|token|key|secret|sig|auth)[\w.-]{0,40}=)[^\s&'\"]+", re.I
+)
+_URL = re.compile(r"://[^\s'\"]+")
+_TOKEN = re.compile(r"(?<=[/=])(?=[\w:-]{0,200}\d)[\w:-]{20,}")
+
+
+def printable(text: str, keep: str = "") -> str:
+    """Spell out control characters, except those in `keep`, so that no terminal obeys them."""
+    if text.isprintable():
+        return text
+    return _CONTROL.sub(lambda m: m[0] if m[0] in keep else ascii(m[0])[1:-1], text)
+
+
+def storable(text: str) -> str:
+    """Text that any database takes: no NUL, no lone surrogate, and no secret in a URL."""
+    return redact(text).encode(errors="backslashreplace").decode().replace("\0", "\\x00")
+
+
+def redact(text: str) -> str:
+    """Hide passwords, secret parameters and long tokens in the URLs of `text`."""
+    if "://" in text:
+        text = _PASSWORD.sub(r"\1***@", text)
+        text = _URL.sub(lambda url: _TOKEN.sub("***", url[0]), text)
+    return _SECRET_PARAMETER.sub(r"\1***", text) if "=" in text else text
+
+
+def shorten(text: str, limit: int) -> str:
+    return text if len(text) <= limit else text[: limit - 1] + "…"
+
+
+def quoted(value: object) -> str:
+    return shorten(redact(repr(value)), 80)
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def listed(items: Iterable[str], last: str = "and") -> str:
+    *most, final = items
+    return f"{', '.join(most)} {last} {final}" if most else final
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """A sentence with the nearest known word, after a space; empty if none is near."""
+    from difflib import get_close_matches
+
+    spellings = {name.lower(): name for name in known}
+    word = word.lower()[:200]
+    near = get_close_matches(word, spellings, n=1) or [n for n in spellings if word and word in n]
+    return f" Did you mean {spellings[near[0]]!r}?" if near else ""
