@@ -3,6 +3,7 @@
 import os
 import shlex
 import sys
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime, tzinfo
 from itertools import islice
@@ -12,14 +13,16 @@ from zlib import crc32
 from nexrun.errors import ScheduleError
 from nexrun.schedule.callables import check_callable, misfit
 from nexrun.schedule.naming import name_of_callable, name_of_text, parse_name
-from nexrun.schedule.task import Origin, Policy, Task
+from nexrun.schedule.task import Lock, Origin, Policy, Task, raise_all
 from nexrun.schedule.timing import Timing, resolve
 from nexrun.schedule.words import Words
 from nexrun.schedule.work import Call, Command, Job, Shell, Work
-from nexrun.schedule.zones import machine_zone, to_datetime, to_instant
+from nexrun.schedule.zones import END, machine_zone, to_datetime, to_instant
 from nexrun.text import did_you_mean, listed, quoted
 
 Path = str | os.PathLike[str]
+# A function and its arguments: most tasks never need their default name, and a closure is large.
+_Naming = tuple[Callable[..., str], *tuple[object, ...]]
 _PLAIN = Policy()
 _NO_KEYWORDS: Mapping[str, Any] = {}
 
@@ -27,19 +30,19 @@ _NO_KEYWORDS: Mapping[str, Any] = {}
 class TaskBuilder(Words):
     """One task being defined. Each word returns the builder, and their order never matters."""
 
-    __slots__ = ("_default_name", "_group", "_origin", "_work", "_zone")
+    __slots__ = ("_group", "_naming", "_origin", "_work", "_zone")
 
     def __init__(
         self,
         work: Work,
-        default_name: Callable[[], str],
+        naming: _Naming,
         origin: Origin,
         group: "Group | None",
         zone: tzinfo | None,
     ) -> None:
         super().__init__()
         self._work = work
-        self._default_name = default_name
+        self._naming = naming
         self._origin = origin
         self._group = group
         self._zone = zone
@@ -51,12 +54,15 @@ class TaskBuilder(Words):
     def upcoming(self, after: datetime, count: int = 1) -> list[datetime]:
         """The next slots strictly after `after`, in the task's zone."""
         task = self._build()
-        slots = task.trigger.slots(to_instant(after, task.zone))
+        slots = task.trigger.slots(to_instant(after, task.zone), END)
         return [to_datetime(slot, task.zone) for slot in islice(slots, count)]
 
+    def _default_name(self) -> str:
+        return self._naming[0](*self._naming[1:])
+
     def _build(self) -> Task:
-        notes, added, mistake = dict(self._notes), dict(self._added), self._mistake
-        group = self._group
+        added: dict[str, Any] = dict(self._added)
+        notes, mistake, group = dict(self._notes), self._mistake, self._group
         while group is not None:
             notes = group._notes | notes
             for word, values in group._added.items():
@@ -71,6 +77,10 @@ class TaskBuilder(Words):
             timing, trigger = resolve(self._timing(name, notes, added))
         except ValueError as error:
             raise self._origin.mistake(name, error) from None
+        if "locks" in added:
+            added["locks"] = _each_once(added["locks"])
+        if "pings" in added:
+            added["pings"] = tuple(sorted(set(added["pings"])))
         policy = Policy(**notes, **added) if notes or added else _PLAIN
         return Task(name, self._work, timing, trigger, policy, self._origin, given is not None)
 
@@ -88,6 +98,8 @@ class TaskBuilder(Words):
         if not notes and not added:
             return Timing(frequencies[0], zone)
         spread = round(notes.pop("spread", 0) * 1000)
+        if frequencies[0].start and frequencies[0].start.boot:
+            spread = 0  # so that a whole crontab can be spread, even with @reboot in it
         return Timing(
             frequencies[0],
             zone,
@@ -116,22 +128,27 @@ class _UnknownWord(ScheduleError, AttributeError):
     pass
 
 
+def _each_once(locks: tuple[Lock, ...]) -> tuple[Lock, ...]:
+    """By name, with the longest wait: no task then waits for itself, or two for each other."""
+    return tuple({lock.name: lock for lock in sorted(locks)}.values())
+
+
 def _offset(name: str, spread: int) -> int:
     # Multiplying scatters the checksums of similar names, which alone would bunch up.
     return (crc32(name.encode()) * 2_654_435_761 % 2**32) * spread >> 32
 
 
-class _Tasks:
+class _Tasks(ABC):
     """The "what" words."""
 
     __slots__ = ()
 
-    def _new(self, work: Work, default_name: Callable[[], str], origin: Origin) -> TaskBuilder:
-        raise NotImplementedError
+    @abstractmethod
+    def _new(self, work: Work, naming: _Naming, origin: Origin) -> TaskBuilder: ...
 
+    @abstractmethod
     def group(self) -> "Group":
-        """Settings for several tasks. A task's own replace them; hooks, filters and locks add up."""
-        raise NotImplementedError
+        """Settings for several tasks. A task's own win; hooks, filters and locks add up."""
 
     def call(self, fn: Callable[..., object], /, *args: Any, **kwargs: Any) -> TaskBuilder:
         """Call `fn(*args, **kwargs)`, which may be `async def`."""
@@ -155,7 +172,7 @@ class _Tasks:
                 argv = tuple(shlex.split(line))
             except ValueError as error:
                 mistake = f"its command line cannot be split ({error}); mend the quotes"
-        builder = self._new(Command(argv), lambda: name_of_text(text), _caller(2)[0])
+        builder = self._new(Command(argv), (name_of_text, text), _caller(2)[0])
         builder._mistake = mistake
         return builder.on_every_server() if argv[:1] == ("cache:clear",) else builder
 
@@ -168,12 +185,13 @@ class _Tasks:
     ) -> TaskBuilder:
         """Run a program. Text goes to /bin/sh; a list never does. `env` adds to the daemon's."""
         text, argv, mistake = _command_line(line)
-        work = Shell(
-            ("/bin/sh", "-c", line) if isinstance(line, str) else argv,
-            None if cwd is None else os.path.expanduser(cwd),
-            {key: str(value) for key, value in (env or {}).items()},
-        )
-        builder = self._new(work, lambda: name_of_text(text), _caller(2)[0])
+        if isinstance(line, str):
+            argv = ("/bin/sh", "-c", line)
+        try:
+            work = Shell(argv, _folder(cwd), _variables(env))
+        except ValueError as error:
+            work, mistake = Shell(argv), mistake or str(error)
+        builder = self._new(work, (name_of_text, text), _caller(2)[0])
         builder._mistake = mistake
         return builder
 
@@ -182,8 +200,17 @@ class _Tasks:
         from nexrun.schedule.crontab import read_crontabs
 
         group = self.group()
-        for line in read_crontabs(os.fspath(path), system):
-            builder = group._new(line.work, line.name.__str__, line.origin)
+        try:
+            lines = read_crontabs(os.fspath(path), system)
+        except ScheduleError as error:
+            group._schedule._mistakes += str(error).split("\n")
+            return group
+        for line in lines:
+            # A line cannot be given a name, so one that an earlier crontab took says where it is.
+            file = line.origin.file
+            taken = group._schedule._crontab_of.setdefault(line.name, file) != file
+            name = f"{line.name} (in {file})" if taken else line.name
+            builder = group._new(line.work, (str, name), line.origin)
             builder._add("frequency", lambda frequency: frequency, line.frequency)
             if line.zone is not None:
                 builder.timezone(line.zone)
@@ -193,7 +220,7 @@ class _Tasks:
 
     def _call(self, work: Call, named: object) -> TaskBuilder:
         origin, module = _caller(3)
-        builder = self._new(work, lambda: name_of_callable(named, module), origin)
+        builder = self._new(work, (name_of_callable, named, module), origin)
         try:
             check_callable(work.fn)
         except ValueError as error:
@@ -210,13 +237,15 @@ class Schedule(_Tasks):
         self._zone = zone
         self._builders: list[TaskBuilder] = []
         self._open: list[Group] = []
+        self._mistakes: list[str] = []
+        self._crontab_of: dict[str, str] = {}
 
     def group(self) -> "Group":
         return Group(self, self._open[-1] if self._open else None)
 
-    def _new(self, work: Work, default_name: Callable[[], str], origin: Origin) -> TaskBuilder:
+    def _new(self, work: Work, naming: _Naming, origin: Origin) -> TaskBuilder:
         group = self._open[-1] if self._open else None
-        builder = TaskBuilder(work, default_name, origin, group, self._zone)
+        builder = TaskBuilder(work, naming, origin, group, self._zone)
         self._builders.append(builder)
         return builder
 
@@ -234,9 +263,9 @@ class Group(Words, _Tasks):
     def group(self) -> "Group":
         return Group(self._schedule, self)
 
-    def _new(self, work: Work, default_name: Callable[[], str], origin: Origin) -> TaskBuilder:
+    def _new(self, work: Work, naming: _Naming, origin: Origin) -> TaskBuilder:
         with self:
-            return self._schedule._new(work, default_name, origin)
+            return self._schedule._new(work, naming, origin)
 
     def __enter__(self) -> Self:
         self._schedule._open.append(self)
@@ -250,18 +279,20 @@ def collect(define: Callable[[Schedule], object], zone: tzinfo | None) -> list[T
     """The tasks that `define` makes. All of its mistakes are reported at once."""
     schedule = Schedule(zone)
     define(schedule)
-    tasks, mistakes = [], []
-    builders = schedule._builders
+    tasks: dict[str, Task] = {}
+    builders, mistakes = schedule._builders, schedule._mistakes
     builders.reverse()
     while builders:  # letting go of each builder keeps the peak of memory low
         try:
-            tasks.append(builders.pop()._build())
+            task = builders.pop()._build()
+            if (first := tasks.setdefault(task.name, task)) is not task:
+                raise task.mistake(
+                    f"the task at {first.origin} has the same name; give one its own with .name()"
+                )
         except ScheduleError as error:
             mistakes.append(str(error))
-    if mistakes:
-        more = [f"... and {len(mistakes) - 50:,} more"] if len(mistakes) > 50 else []
-        raise ScheduleError("\n".join(mistakes[:50] + more))
-    return tasks
+    raise_all(mistakes)
+    return list(tasks.values())
 
 
 def _caller(depth: int) -> tuple[Origin, str]:
@@ -273,6 +304,27 @@ def _command_line(line: object) -> tuple[str, tuple[str, ...], str | None]:
     """Its text, its words if it is a list, and what is wrong with it."""
     argv = tuple(map(str, line)) if isinstance(line, list | tuple) else ()
     text = line if isinstance(line, str) else shlex.join(argv)
-    if text.strip() and "\0" not in text:
+    if text.strip() and "\0" not in text and argv[:1] != ("",):
         return text, argv, None
     return repr(line), argv, f"{quoted(line)} is not a command line; give text or a list of words"
+
+
+def _folder(cwd: Path | None) -> str | None:
+    if cwd is None:
+        return None
+    if not isinstance(cwd, str | os.PathLike) or "\0" in str(cwd):
+        raise ValueError(f"cwd= takes the path of a folder, not {quoted(cwd)}")
+    return os.path.expanduser(cwd)
+
+
+def _variables(env: Mapping[str, object] | None) -> Mapping[str, str]:
+    if env is None:
+        return _NO_KEYWORDS
+    if not isinstance(env, Mapping):
+        raise ValueError(f'env= takes a dict such as {{"NAME": "value"}}, not {type(env).__name__}')
+    for name, value in env.items():
+        if not isinstance(name, str) or not name or "=" in name or "\0" in f"{name}{value}":
+            raise ValueError(f"env= cannot hold {quoted(name)}; use text, with no NUL and no =")
+        if value is None:  # most likely os.getenv() of a variable that is not set
+            raise ValueError(f"env= gives None for {quoted(name)}; give a value, or drop it")
+    return {name: str(value) for name, value in env.items()}

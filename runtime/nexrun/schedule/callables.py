@@ -2,8 +2,8 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from functools import lru_cache
-from types import FunctionType
+from functools import lru_cache, partial
+from types import FunctionType, MethodType
 from typing import Any
 
 from nexrun.text import quoted
@@ -16,25 +16,33 @@ def check_callable(fn: object) -> None:
         raise ValueError(
             f"{quoted(fn)} is not callable; pass the function itself, without calling it"
         )
-    if (
-        fn.__code__.co_flags & _GENERATOR
-        if type(fn) is FunctionType
-        else inspect.isgeneratorfunction(fn) or inspect.isasyncgenfunction(fn)
-    ):
+    if _is_generator(fn):
         raise ValueError(
             "a generator function does nothing when it is called; "
             "remove its yield, or pass a function that loops over it"
         )
 
 
+def _is_generator(fn: object) -> bool:
+    while isinstance(fn, partial | MethodType):
+        fn = fn.func if isinstance(fn, partial) else fn.__func__
+    if not isinstance(fn, FunctionType):
+        fn = type(fn).__call__
+    return isinstance(fn, FunctionType) and bool(fn.__code__.co_flags & _GENERATOR)
+
+
 def misfit(fn: Callable[..., object], count: int, keywords: Mapping[str, Any] = {}) -> str | None:
     """Why `fn` cannot be called with `count` positional arguments and these keywords."""
-    if type(fn) is FunctionType and not keywords:
-        code = fn.__code__
-        if code.co_argcount == count and not code.co_kwonlyargcount:
-            return None
-        return _misfit_cached(fn, count)
-    return _misfit(fn, count, *keywords)
+    if type(fn) is MethodType:
+        fn, count = fn.__func__, count + 1
+    if type(fn) is not FunctionType:
+        return _misfit(fn, count, *keywords)
+    # inspect.signature costs more than all the rest of defining a task.
+    code = fn.__code__
+    fits = 0 <= code.co_argcount - count <= len(fn.__defaults__ or ())
+    if fits and not keywords and not code.co_kwonlyargcount:
+        return None
+    return _misfit_cached(fn, count, *keywords)
 
 
 def _misfit(fn: Callable[..., object], count: int, *keywords: str) -> str | None:

@@ -17,6 +17,8 @@ ALIASES = {
     "@hourly": "0 * * * *",
 }
 LONGEST = 1000
+# Made once, so that many thousands of schedules share the numbers.
+_MINUTES_OF_DAY = tuple(range(0, 86_400_000, 60_000))
 
 
 class Field(NamedTuple):
@@ -78,7 +80,7 @@ def parse_cron(expression: object) -> Cron:
 
 @lru_cache(maxsize=4096)
 def times_of(minutes: tuple[int, ...], hours: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple((hour * 60 + minute) * 60_000 for hour in hours for minute in minutes)
+    return tuple(_MINUTES_OF_DAY[hour * 60 + minute] for hour in hours for minute in minutes)
 
 
 @lru_cache(maxsize=4096)

@@ -5,6 +5,8 @@ from datetime import datetime, timedelta
 from functools import lru_cache
 from typing import NamedTuple
 
+from nexrun.text import listed
+
 WEEKDAYS = ("Sunday", "Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday")
 MONTHS = (
     *("January", "February", "March", "April", "May", "June", "July"),
@@ -45,21 +47,23 @@ def only_on(days: Days, weekdays: Iterable[int]) -> Days:
     return tuple(rule._replace(weekdays=tuple(sorted(wanted & {*rule.weekdays}))) for rule in days)
 
 
+def weekday_names(weekdays: tuple[int, ...]) -> str:
+    return listed(WEEKDAYS[day] for day in sorted(weekdays, key=lambda day: (day - 1) % 7))
+
+
 def exists(month: int, date: int) -> bool:
     return date <= _MONTH_LENGTHS[month - 1]
 
 
 def next_day(days: Days, day: int) -> int | None:
     """The first matching day from `day` on. Days count from 1 January 1970."""
-    return day if days is EVERY_DAY else _search(days, day)
+    if days is EVERY_DAY:
+        return day
+    found = [match for rule in days if (match := _next_match(rule, day)) is not None]
+    return min(found, default=None)
 
 
 @lru_cache(maxsize=16384)
-def _search(days: Days, day: int) -> int | None:
-    found = (_next_match(rule, day) for rule in days)
-    return min((match for match in found if match is not None), default=None)
-
-
 def _next_match(rule: DayRule, day: int) -> int | None:
     if not rule.weekdays or not any(exists(month, rule.dates[0]) for month in rule.months):
         return None

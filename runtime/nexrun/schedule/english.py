@@ -1,13 +1,18 @@
 """A timing in plain English."""
 
+import re
 from functools import lru_cache
 
-from nexrun.schedule.cron import HOUR, MINUTE, Field, expand
-from nexrun.schedule.days import EVERY_DAY, WEEKDAYS
+from nexrun.schedule.cron import HOUR, MINUTE, WEEKDAY, Field, expand
+from nexrun.schedule.days import EVERY_DAY, weekday_names
 from nexrun.schedule.durations import brief
 from nexrun.schedule.times import clock_text, first_instant, moment_text
 from nexrun.schedule.timing import Frequency, Timing
 from nexrun.text import listed
+
+# cron-descriptor knows names only by their first three letters. A final l is for "last".
+_LONG_MONTH = re.compile(r"([a-z]{3})[a-z]+")
+_LONG_WEEKDAY = re.compile(r"([a-z]{3})[a-km-z]+")
 
 
 @lru_cache(maxsize=4096)
@@ -37,20 +42,20 @@ def describe(timing: Timing) -> str:
     return ", ".join(parts)
 
 
-def weekday_names(weekdays: tuple[int, ...]) -> str:
-    return listed(WEEKDAYS[day] for day in sorted(weekdays, key=lambda day: (day - 1) % 7))
-
-
 def _cron(frequency: Frequency) -> str:
     """Times and days are described apart: a large crontab has few distinct ones of each."""
-    minute, hour, *days = frequency.cron
+    minute, hour, date, month, weekday = frequency.cron
     if frequency.times is not None and len(frequency.times) <= 4:
         text = f"At {listed(map(clock_text, frequency.times))}"
     else:
         text = _described(_even(MINUTE, minute), _even(HOUR, hour), "*", "*", "*")
     if frequency.days is EVERY_DAY:
         return text
-    return text + _described("0", "0", *days).removeprefix("At 00:00")
+    only = ""
+    if re.fullmatch(r"\*/\d+", weekday):  # or it would say "every 7 days of the week"
+        weekday, only = "*", f", only on {weekday_names(expand(WEEKDAY, weekday))}"
+    days = date, _LONG_MONTH.sub(r"\1", month), _LONG_WEEKDAY.sub(r"\1", weekday)
+    return text + _described("0", "0", *days).removeprefix("At 00:00") + only
 
 
 def _even(field: Field, text: str) -> str:
@@ -62,11 +67,11 @@ def _even(field: Field, text: str) -> str:
 
 @lru_cache(maxsize=4096)
 def _described(*fields: str) -> str:
-    from cron_descriptor import Options, get_description
+    from cron_descriptor import Options, get_description  # type: ignore[import-untyped]
 
     options = Options(use_24hour_time_format=True, locale_code="en_US")
     try:
-        return get_description(" ".join(fields).upper(), options)
+        return str(get_description(" ".join(fields).upper(), options))
     except Exception:  # it knows fewer spellings than parse_cron does
         days = fields[2:] != ("*", "*", "*")
         return f", on days {' '.join(fields[2:])}" if days else f"At {' '.join(fields[:2])}"

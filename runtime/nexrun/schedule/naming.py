@@ -2,6 +2,7 @@
 
 import ast
 import linecache
+import re
 from collections import defaultdict
 from functools import lru_cache, partial
 from types import CodeType
@@ -11,11 +12,24 @@ from nexrun.text import printable, quoted, redact, shorten
 
 _LONGEST = 200
 _READABLE = 80
+_UNSTORABLE = re.compile("[\0\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_SECRET = r"(?:pass(?:word|wd|phrase)?|pwd|token|secret|api[_-]?key|access[_-]?key)"
+_VALUE = r"""(?:"[^"]*"|'[^']*'|[^\s"'&;|)]+)"""
+# What leads up to a password in a command line. Each is followed by the password itself.
+_LEADS = (
+    rf"(?i:{_SECRET}(?:_\w{{1,20}})?=|_key=)",
+    rf"(?i:--[\w-]{{0,30}}{_SECRET} (?!-))",
+    rf"(?i:(?:authorization|{_SECRET}): ?(?:(?:bearer|basic|token) )?)",
+    r"\b(?:mysql|mariadb)[^;|&]{0,200}? -p",
+    r"\b(?:sshpass -p ?|redis-cli [^;|&]{0,200}?(?<= )-a )",
+    r"\bcurl [^;|&]{0,200}?(?<= )(?:-u ?|--user[ =])[^\s:]{1,100}:",
+)
+_PASSWORD = re.compile(rf"({'|'.join(_LEADS)}){_VALUE}|(://[^\s/:@]{{0,200}}:)[^\s/]{{1,500}}(?=@)")
 
 
 def parse_name(value: object) -> str:
     name = value.strip() if isinstance(value, str) else ""
-    if not 0 < len(name) <= _LONGEST or printable(name, "".join(map(chr, range(1, 160)))) != name:
+    if not 0 < len(name) <= _LONGEST or _UNSTORABLE.search(name):
         raise ValueError(
             f"{quoted(value)} is not a name: give text of 1 to {_LONGEST} characters, without NUL"
         )
@@ -24,9 +38,13 @@ def parse_name(value: object) -> str:
     return name
 
 
+def without_passwords(command: str) -> str:
+    return _PASSWORD.sub(lambda found: f"{found[1] or found[2]}***", " ".join(command.split()))
+
+
 def name_of_text(text: str) -> str:
-    """A command line or source as a name. A checksum stands for whatever is hidden or cut."""
-    text = " ".join(text.split())
+    """A command line or source as a name. A checksum stands for long tokens and what is cut."""
+    text = without_passwords(text)  # first, since a checksum would give a short one away
     shown = shorten(printable(redact(text)), _READABLE)
     if shown == text:
         return text
@@ -40,7 +58,7 @@ def name_of_callable(fn: object, home: str) -> str:
     if is_lambda(fn):
         return name_of_text(_lambda_source(fn.__code__))  # type: ignore[attr-defined]
     named = fn if hasattr(fn, "__qualname__") else type(fn)
-    name = str(named.__qualname__).rpartition("<locals>.")[2]  # type: ignore[attr-defined]
+    name = str(named.__qualname__).rpartition("<locals>.")[2]
     module = getattr(named, "__module__", None)
     return name if module in (home, "__main__", "builtins", None) else f"{module}.{name}"
 
@@ -65,7 +83,11 @@ def _lambda_source(code: CodeType) -> str:
 @lru_cache(maxsize=4)
 def _lambdas(source: str) -> dict[int, list[ast.Lambda]]:
     by_line = defaultdict(list)
-    for node in ast.walk(ast.parse(source)):
+    try:
+        tree = ast.parse(source)
+    except (SyntaxError, ValueError):  # the file has changed since, or it only embeds Python
+        return {}
+    for node in ast.walk(tree):
         if isinstance(node, ast.Lambda):
             by_line[node.lineno].append(node)
     return by_line

@@ -11,6 +11,7 @@ from nexrun.schedule.triggers import Trigger
 from nexrun.schedule.work import Shell, Work
 
 Overlap = Literal["skip", "queue", "replace"]
+_MOST_MISTAKES = 200
 
 
 class Hook(NamedTuple):
@@ -96,7 +97,16 @@ class Task(NamedTuple):
         return self.policy.isolated or type(self.work) is Shell
 
     def runs_in(self, environment: str) -> bool:
-        return not self.policy.environments or environment in self.policy.environments
+        return not self.policy.environments or environment.lower() in self.policy.environments
 
     def mistake(self, problem: object) -> ScheduleError:
         return self.origin.mistake(self.name, problem)
+
+
+def raise_all(mistakes: list[str]) -> None:
+    """Raise one error with a line for each mistake, if there are any."""
+    if len(mistakes) > _MOST_MISTAKES + 1:
+        more = f"... and {len(mistakes) - _MOST_MISTAKES:,} more"
+        mistakes = [*mistakes[:_MOST_MISTAKES], more]
+    if mistakes:
+        raise ScheduleError("\n".join(mistakes))

@@ -1,7 +1,7 @@
 """Times of day and moments, as people write and read them."""
 
 import re
-from datetime import date, datetime, time, timedelta, tzinfo
+from datetime import date, datetime, time, timedelta, timezone, tzinfo
 from functools import lru_cache
 
 from nexrun.schedule.durations import parse_duration
@@ -53,6 +53,10 @@ def parse_moment(value: object) -> date:
         )
     if not 1970 <= found.year <= 9000:
         raise ValueError(f"{quoted(value)} must lie between the years 1970 and 9000")
+    if isinstance(found, datetime):
+        # Within one zone, the two passes of a repeated hour compare as equal. Offsets do not.
+        offset = found.utcoffset()
+        return found.replace(tzinfo=None if offset is None else timezone(offset), fold=0)
     return found
 
 

@@ -2,10 +2,11 @@
 
 from datetime import date, tzinfo
 from functools import lru_cache
+from itertools import pairwise
 from typing import NamedTuple
 
-from nexrun.schedule.days import EVERY_DAY, Days, only_on
-from nexrun.schedule.times import first_instant, last_instant
+from nexrun.schedule.days import EVERY_DAY, Days, only_on, weekday_names
+from nexrun.schedule.times import clock_text, first_instant, last_instant
 from nexrun.schedule.triggers import (
     AtStart,
     Bounded,
@@ -17,6 +18,7 @@ from nexrun.schedule.triggers import (
     Windows,
 )
 from nexrun.schedule.zones import DAY
+from nexrun.text import listed
 
 _WHOLE_DAY: Windows = ((0, DAY - 1),)
 _FOREVER = 2**53
@@ -36,6 +38,10 @@ class Frequency(NamedTuple):
     once: date | None = None
     start: AtStart | None = None
     cron: tuple[str, ...] = ()
+
+    def __hash__(self) -> int:
+        # Hashing up to 1,440 times would be most of the cost of defining a task.
+        return hash((self.english, self.cron, self.once, self.times and self.times[:4]))
 
 
 class Timing(NamedTuple):
@@ -62,16 +68,28 @@ def resolve(timing: Timing) -> tuple[Timing, Trigger]:
     first = 0 if timing.starting is None else first_instant(timing.starting, zone)
     last = _FOREVER if timing.until is None else last_instant(timing.until, zone)
     if first > last:
-        raise ValueError(f"it starts on {timing.starting}, after it ends on {timing.until}")
+        raise ValueError(
+            f"it starts on {timing.starting}, after it ends on {timing.until}; swap or correct them"
+        )
     if timing.shift or first or last < _FOREVER:
         trigger = Bounded(trigger, timing.shift, first, last)
     since = first or (0 if timing.until or frequency.once else _SOME_INSTANT)
     if trigger.after(since - 1) is None:
-        raise ValueError(
-            "it would never run: no moment satisfies all of its days, times and limits; "
-            "correct the date or drop one of them"
-        )
+        raise ValueError(_never(timing))
     return timing, trigger
+
+
+def _never(timing: Timing) -> str:
+    frequency = timing.frequency
+    what = repr(" ".join(frequency.cron)) if frequency.cron else f"{frequency.word}()"
+    limits = [f"only {weekday_names(timing.weekdays)}"] if timing.weekdays else []
+    for word, windows in (("between", timing.between), ("unless_between", timing.unless_between)):
+        limits += [f"{word} {clock_text(a)} and {clock_text(b)}" for a, b in windows]
+    for word, moment in (("starting", timing.starting), ("until", timing.until)):
+        limits += [f"{word} {moment}"] if moment else []
+    if limits:
+        return f"it would never run: {what} has no slot with {listed(limits)}; change a limit"
+    return f"it would never run: {what} names no day that exists; correct the day or the month"
 
 
 def _narrowed(timing: Timing) -> Trigger:
@@ -110,6 +128,6 @@ def _windows(between: Windows, unless_between: Windows) -> Windows:
     edges = sorted({0, DAY}.union(*((a, b + 1) for a, b in between + unless_between)))
     return tuple(
         (opens, closes - 1)
-        for opens, closes in zip(edges, edges[1:], strict=False)
+        for opens, closes in pairwise(edges)
         if inside(opens, between or _WHOLE_DAY) and not inside(opens, unless_between)
     )

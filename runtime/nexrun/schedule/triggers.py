@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from datetime import tzinfo
 
 from nexrun.schedule.days import Days, next_day
-from nexrun.schedule.zones import DAY, stretch_at
+from nexrun.schedule.zones import DAY, END, stretch_at
 
 Windows = tuple[tuple[int, int], ...]
 """Sorted spans of the day, in milliseconds, with both ends inside."""
@@ -102,8 +102,8 @@ class _Local(Trigger):
         """How many times of that day lie in (after, through]."""
 
     def after(self, instant: int) -> int | None:
-        earliest = instant + 1
-        while earliest < instant + _HORIZON:
+        earliest, horizon = instant + 1, min(instant + _HORIZON, END)
+        while earliest < horizon:
             start, end, offset, offset_before = stretch_at(self.zone, earliest)
             wall = earliest + offset
             if self.fixed:
@@ -125,7 +125,8 @@ class _Local(Trigger):
                         return max(midnight + found, start)
                     break
                 day, time = match + 1, 0
-            earliest = end
+            # Leap to just before that day, unless a change might soon bring back an earlier one.
+            earliest = end if end - earliest < 2 * DAY else max(end, (match - 1) * DAY)
         return None
 
     def count(self, after: int, through: int) -> int:
@@ -143,6 +144,10 @@ class Calendar(_Local):
     """Certain times of day on certain days. `fixed` times run exactly once when clocks change."""
 
     times: tuple[int, ...]
+
+    def __hash__(self) -> int:
+        # A sample, since there may be 1,440 times and triggers are the keys of large tables.
+        return hash((self.zone, self.days, self.times[:: len(self.times) // 8 + 1]))
 
     def _first(self, time: int, midnight: int) -> int | None:
         index = bisect_left(self.times, time)

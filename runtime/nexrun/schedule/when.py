@@ -1,14 +1,24 @@
 """The "when" words. A task has exactly one."""
 
 from collections.abc import Callable, Iterable
+from enum import Enum
 from functools import cache, lru_cache
+from itertools import islice
 from typing import Self
 
 from nexrun.schedule.chain import Chain
 from nexrun.schedule.cron import DATE, HOUR, MINUTE, MONTH, WEEKDAY, expand, parse_cron, times_of
-from nexrun.schedule.days import ALL_MONTHS, LAST, MONTHS, DayRule, Days, exists, on_dates
+from nexrun.schedule.days import (
+    ALL_MONTHS,
+    LAST,
+    MONTHS,
+    DayRule,
+    Days,
+    exists,
+    on_dates,
+    weekday_names,
+)
 from nexrun.schedule.durations import Duration, parse_duration, spelled
-from nexrun.schedule.english import weekday_names
 from nexrun.schedule.times import Moment, Time, parse_moment, parse_time
 from nexrun.schedule.timing import Frequency
 from nexrun.schedule.triggers import AtStart
@@ -16,6 +26,7 @@ from nexrun.text import listed
 
 Day = int | str
 _QUARTERS = (1, 4, 7, 10)
+_MOST_VALUES = 10_000
 
 
 class WhenWords(Chain):
@@ -29,49 +40,49 @@ class WhenWords(Chain):
         return self._when(_every, duration)
 
     def every_second(self) -> Self:
-        return self.every(1)
+        return self._when(_interval, "every_second", 1)
 
     def every_two_seconds(self) -> Self:
-        return self.every(2)
+        return self._when(_interval, "every_two_seconds", 2)
 
     def every_five_seconds(self) -> Self:
-        return self.every(5)
+        return self._when(_interval, "every_five_seconds", 5)
 
     def every_ten_seconds(self) -> Self:
-        return self.every(10)
+        return self._when(_interval, "every_ten_seconds", 10)
 
     def every_fifteen_seconds(self) -> Self:
-        return self.every(15)
+        return self._when(_interval, "every_fifteen_seconds", 15)
 
     def every_twenty_seconds(self) -> Self:
-        return self.every(20)
+        return self._when(_interval, "every_twenty_seconds", 20)
 
     def every_thirty_seconds(self) -> Self:
-        return self.every(30)
+        return self._when(_interval, "every_thirty_seconds", 30)
 
     def every_minute(self) -> Self:
-        return self._when(_minutes, 1)
+        return self._when(_minutes, "every_minute", 1)
 
     def every_two_minutes(self) -> Self:
-        return self._when(_minutes, 2)
+        return self._when(_minutes, "every_two_minutes", 2)
 
     def every_three_minutes(self) -> Self:
-        return self._when(_minutes, 3)
+        return self._when(_minutes, "every_three_minutes", 3)
 
     def every_four_minutes(self) -> Self:
-        return self._when(_minutes, 4)
+        return self._when(_minutes, "every_four_minutes", 4)
 
     def every_five_minutes(self) -> Self:
-        return self._when(_minutes, 5)
+        return self._when(_minutes, "every_five_minutes", 5)
 
     def every_ten_minutes(self) -> Self:
-        return self._when(_minutes, 10)
+        return self._when(_minutes, "every_ten_minutes", 10)
 
     def every_fifteen_minutes(self) -> Self:
-        return self._when(_minutes, 15)
+        return self._when(_minutes, "every_fifteen_minutes", 15)
 
     def every_thirty_minutes(self) -> Self:
-        return self._when(_minutes, 30)
+        return self._when(_minutes, "every_thirty_minutes", 30)
 
     def hourly(self) -> Self:
         return self._when(_hours, "hourly", "hour", "*", 0)
@@ -142,7 +153,7 @@ class WhenWords(Chain):
 
     def cron(self, expression: str) -> Self:
         """Five fields or an @alias, as Debian's cron reads them."""
-        return self._when(_cron, expression)
+        return self._when(cron_frequency, expression)
 
     def once_at(self, moment: Moment) -> Self:
         """Once, across restarts. A moment without a zone is in the task's."""
@@ -157,32 +168,38 @@ def flatten(values: Iterable[object]) -> list[object]:
     """Let `f(a, b)` and `f([a, b])` mean the same."""
     flat: list[object] = []
     for value in values:
-        flat += value if isinstance(value, list | tuple | set | frozenset | range) else [value]
+        if not isinstance(value, str | bytes) and isinstance(value, Iterable):
+            flat += islice(value, _MOST_VALUES + 1)
+        else:
+            flat.append(value)
+    if len(flat) > _MOST_VALUES:
+        raise ValueError(f"a list may hold at most {_MOST_VALUES:,} values; shorten it")
     if not flat:
         raise ValueError("an empty list chooses nothing; give at least one value")
     return flat
 
 
 def parse_weekdays(*days: object) -> tuple[int, ...]:
-    lists = (expand(WEEKDAY, "".join(str(day).split())) for day in flatten(days))
-    return tuple(sorted(set().union(*lists)))
+    # calendar.MONDAY is 0, which is cron's Sunday, so an enum goes by its name.
+    texts = (day.name if isinstance(day, Enum) else str(day) for day in flatten(days))
+    return tuple(sorted(set().union(*(expand(WEEKDAY, text) for text in texts))))
 
 
 def _every(duration: object) -> Frequency:
-    return _interval(parse_duration(duration))
+    return _interval("every", parse_duration(duration))
 
 
 @lru_cache(maxsize=1024)
-def _interval(seconds: float) -> Frequency:
+def _interval(word: str, seconds: float) -> Frequency:
     english = f"Every {spelled(seconds).removeprefix('1 ')}"
-    return Frequency("every", english, fixed=False, period=round(seconds * 1000))
+    return Frequency(word, english, fixed=False, period=round(seconds * 1000))
 
 
 @cache
-def _minutes(step: int) -> Frequency:
+def _minutes(word: str, step: int) -> Frequency:
     english = f"Every {spelled(step * 60).removeprefix('1 ')}"
     times = times_of(tuple(range(0, 60, step)), expand(HOUR, "*"))
-    return Frequency(english.lower().replace(" ", "_"), english, times=times, fixed=False)
+    return Frequency(word, english, times=times, fixed=False)
 
 
 def _hours(word: str, unit: str, hours: str, *given: object) -> Frequency:
@@ -219,6 +236,6 @@ def _yearly(word: str, month: object, day: object, time: object) -> Frequency:
     return _on(word, f"Every year on {named}", on_dates([date], (number,)), time)
 
 
-def _cron(expression: object) -> Frequency:
+def cron_frequency(expression: object) -> Frequency:
     fields, days, times, fixed = parse_cron(expression)
     return Frequency("cron", "", days, times, fixed, 0, None, None, fields)

@@ -190,7 +190,7 @@ def _window(start: object, end: object) -> tuple[int, int]:
 
 
 def _environments(names: Iterable[object]) -> tuple[str, ...]:
-    return tuple(sorted(parse_name(name).lower() for name in flatten(names)))
+    return tuple(sorted({parse_name(name).lower() for name in flatten(names)}))
 
 
 def _overlap(policy: object) -> str:

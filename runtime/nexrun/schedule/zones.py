@@ -10,6 +10,8 @@ from nexrun.text import did_you_mean, quoted
 DAY = 86_400_000
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 MILLISECOND = timedelta(milliseconds=1)
+END = 253_370_764_800_000
+"""The start of the year 9999. No slot lies beyond it, where datetime would soon overflow."""
 _BLOCK = 64 * DAY
 
 
@@ -36,13 +38,18 @@ def parse_zone(value: object) -> tzinfo:
 def _named(name: str) -> tzinfo:
     try:
         return ZoneInfo(name)
-    except (KeyError, ValueError, OSError):
-        known = sorted(available_timezones())
+    except (KeyError, ValueError, OSError, TypeError):  # tzdata imports the name as a package
+        known = _known_names()
     for key in known:
         if key.lower() == name.lower():
             return ZoneInfo(key)
     mend = did_you_mean(name, known) or ' Use a name such as "Europe/Berlin" or "UTC".'
     raise ValueError(f"unknown time zone {quoted(name)}.{mend}")
+
+
+@cache
+def _known_names() -> list[str]:
+    return sorted(available_timezones())
 
 
 def stored_zone(name: str) -> tzinfo:
