@@ -41,9 +41,9 @@ def split_input(text: str) -> tuple[str, str]:
             break
     else:
         rest = ""
-    # cron takes \\ for one backslash in the command, but leaves both in the input.
+    # cron takes \\ for one backslash in the command, but not in the input.
     command = re.sub(r"\\([\\%])", r"\1", text)
-    stdin = re.sub(r"\\.|%", lambda token: {"%": "\n", "\\%": "%"}.get(token[0], token[0]), rest)
+    stdin = re.sub(r"(?<!\\)%", "\n", rest).replace("\\%", "%")
     return command, stdin.removesuffix("\n") + "\n" if stdin else ""
 
 

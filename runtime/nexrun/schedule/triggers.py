@@ -134,7 +134,9 @@ class _Local(Trigger):
         while (slot := self.after(after)) is not None and slot <= through:
             stretch = stretch_at(self.zone, slot)
             midnight = slot - (slot + stretch.offset) % DAY
-            after = min(through, stretch.end - 1, midnight + DAY - 1)
+            # A slot at a change may make up for a skipped day, and say nothing about this one.
+            day_end = slot if slot == stretch.start else midnight + DAY - 1
+            after = min(through, stretch.end - 1, day_end)
             total += 1 + self._between(slot - midnight, after - midnight, midnight)
         return total
 

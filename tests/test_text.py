@@ -1,0 +1,54 @@
+import pytest
+
+from nexrun.text import did_you_mean, listed, plural, printable, quoted, redact, shorten, storable
+
+
+def test_printable_spells_out_what_a_terminal_would_obey():
+    assert printable("a\x1b[2J\n\x9b\u202e\udc80é") == r"a\x1b[2J\n\x9b\u202e\udc80é"
+    assert printable("a\n\tb\r", keep="\n\t") == "a\n\tb\\r"
+
+
+def test_storable():
+    assert storable("a\0\udc80é\n https://u:p@a.test") == "a\\x00\\udc80é\n https://u:***@a.test"
+
+
+@pytest.mark.parametrize(
+    ("text", "shown"),
+    [
+        ("postgresql://ann:p@ss@db:5432/shop", "postgresql://ann:***@db:5432/shop"),
+        ("redis://:hunter2@cache", "redis://:***@cache"),
+        ("GET /x?a=1&API_KEY=abc&b=2", "GET /x?a=1&API_KEY=***&b=2"),
+        ("https://a.test/0b5c1f0e-55aa-4f0e-9d3c-0123456789ab/fail", "https://a.test/***/fail"),
+    ],
+)
+def test_redact_hides_secrets(text, shown):
+    assert redact(text) == shown
+    assert redact(shown) == shown
+
+
+@pytest.mark.parametrize(
+    "text", ["http://a.test:8080/a-long-path-without-any-digits?page=2", "ann@a.test", "x=1"]
+)
+def test_redact_leaves_the_rest(text):
+    assert redact(text) == text
+
+
+def test_shorten():
+    assert [shorten(text, 3) for text in ("abc", "abcd")] == ["abc", "ab…"]
+
+
+def test_quoted_hides_before_it_cuts():
+    assert quoted("https://ann:" + "s" * 100 + "@a.test") == "'https://ann:***@a.test'"
+    assert len(quoted("x" * 1000)) == 80
+
+
+def test_plural_and_listed():
+    assert [plural(count, "run") for count in (0, 1, 1200)] == ["0 runs", "1 run", "1,200 runs"]
+    assert [listed("a"), listed("ab"), listed("abc", "or")] == ["a", "a and b", "a, b or c"]
+
+
+def test_did_you_mean():
+    known = ["Reports.Nightly", "America/Argentina/Buenos_Aires"]
+    assert did_you_mean("reports.nihgtly", known) == " Did you mean 'Reports.Nightly'?"
+    assert "Buenos_Aires" in did_you_mean("buenos", known)
+    assert did_you_mean("zzz", known) == did_you_mean("", known) == ""
