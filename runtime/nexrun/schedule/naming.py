@@ -70,14 +70,17 @@ def is_lambda(fn: object) -> bool:
 def _lambda_source(code: CodeType) -> str:
     linecache.checkcache(code.co_filename)
     on_line = _lambdas("".join(linecache.getlines(code.co_filename))).get(code.co_firstlineno, [])
-    # Of several on one line, it is the innermost whose body holds all of the code's positions.
+    # Of several on one line, it is the innermost whose body fits the code.
+    found = (node for node in reversed(on_line) if len(on_line) == 1 or _is_body(node.body, code))
+    return next(map(ast.unparse, found), "lambda")
+
+
+def _is_body(body: ast.expr, code: CodeType) -> bool:
     spots = [(line, column) for line, _, column, end in code.co_positions() if end]
-    for node in reversed(on_line):
-        body = node.body
-        start, end = (body.lineno, body.col_offset), (body.end_lineno, body.end_col_offset)
-        if len(on_line) == 1 or all(start <= spot <= end for spot in spots):
-            return ast.unparse(node)
-    return "lambda"
+    if not spots:  # Python 3.12 gives no position to a body that is only a constant
+        return isinstance(body, ast.Constant) and repr(body.value) == repr(code.co_consts[-1])
+    start, end = (body.lineno, body.col_offset), (body.end_lineno, body.end_col_offset)
+    return all(start <= spot <= end for spot in spots)
 
 
 @lru_cache(maxsize=4)
