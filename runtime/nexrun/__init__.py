@@ -3,9 +3,12 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from nexrun.version import __version__
+
 if TYPE_CHECKING:
     from nexrun import timers
     from nexrun.app import App
+    from nexrun.cache import Cache
     from nexrun.engine.events import Event
     from nexrun.errors import NexrunError, ScheduleError
     from nexrun.runners.run import Run, current_run
@@ -13,15 +16,16 @@ if TYPE_CHECKING:
     from nexrun.schedule.work import Job
     from nexrun.timers import after, clear, tick
 
-__version__ = "0.1.0"
 __all__ = [
     "App",
+    "Cache",
     "Event",
     "Job",
     "NexrunError",
     "Run",
     "Schedule",
     "ScheduleError",
+    "__version__",
     "after",
     "clear",
     "current_run",
@@ -32,6 +36,7 @@ __all__ = [
 # Loaded on first use, so that `nexrun status` never pays for gevent.
 _HOMES = {
     "App": "app",
+    "Cache": "cache",
     "Event": "engine.events",
     "Job": "schedule.work",
     "NexrunError": "errors",

@@ -40,8 +40,8 @@ def quoted(value: object) -> str:
     return shorten(redact(repr(value)), 80)
 
 
-def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+def plural(count: int, noun: str, several: str = "") -> str:
+    return f"{count:,} {noun if count == 1 else several or noun + 's'}"
 
 
 def listed(items: Iterable[str], last: str = "and") -> str:

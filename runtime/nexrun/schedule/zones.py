@@ -52,6 +52,7 @@ def _known_names() -> list[str]:
     return sorted(available_timezones())
 
 
+@lru_cache(maxsize=1024)
 def stored_zone(name: str) -> tzinfo:
     """The zone whose `str` this is. One that cannot be found again only affects display."""
     try:

@@ -1,0 +1,1 @@
+"""The reference app's click commands."""

@@ -1,0 +1,142 @@
+"""`async def` under gevent: one asyncio loop, shared by all, in a greenlet of its own."""
+
+import os
+from collections.abc import Awaitable, Callable, Coroutine, Generator
+from contextvars import copy_context
+from functools import cache
+from inspect import isawaitable
+from typing import TYPE_CHECKING, Any
+
+from greenlet import greenlet, settrace
+
+from nexrun.system.logs import log
+
+if TYPE_CHECKING:
+    import asyncio
+
+runner: greenlet | None = None
+"""The loop's greenlet, once there is one."""
+
+_CANCELLATIONS = 2
+_set_aside: list[object] = []
+
+
+def call(fn: Callable[..., Any], *args: Any) -> Any:
+    """Call `fn`, and await it if it is `async def`."""
+    result = fn(*args)
+    return wait(result) if isawaitable(result) else result
+
+
+def wait(awaitable: Awaitable[Any]) -> Any:
+    """Await it in the caller's context. What is thrown into the caller cancels it first."""
+    from gevent.event import Event
+
+    loop, steps, done = _loop(), _Steps(awaitable), Event()
+    task = loop.create_task(steps, context=copy_context())
+    task.add_done_callback(lambda _: done.set())
+    _wake(loop)
+    thrown: list[BaseException] = []
+    while not done.is_set():
+        try:
+            done.wait()
+        except BaseException as error:
+            thrown.append(error)
+            loop.call_soon_threadsafe(task.cancel)
+            if len(thrown) > _CANCELLATIONS:
+                steps.set_aside()
+                log.error("a coroutine that ignores cancellation was set aside")
+                raise
+    if thrown:
+        raise thrown[0].with_traceback(steps.error.__traceback__ if steps.error else None)
+    if steps.error is not None:
+        raise steps.error
+    return task.result()
+
+
+class _Steps(Coroutine[Any, Any, Any]):
+    """Stands between a task and its coroutine, so that not even SystemExit reaches the loop."""
+
+    def __init__(self, awaitable: Awaitable[Any]) -> None:
+        self._steps: Generator[Any, Any, Any] | None = awaitable.__await__()
+        self.error: BaseException | None = None
+
+    def set_aside(self) -> None:
+        _set_aside.append(self._steps)
+        self._steps = None
+
+    def send(self, value: Any) -> Any:
+        return self._step("send", value)
+
+    def throw(self, error: Any, *_: Any) -> Any:
+        return self._step("throw", error)
+
+    def _step(self, how: str, value: Any) -> Any:
+        try:
+            if self._steps is not None:
+                return getattr(self._steps, how)(value)
+        except StopIteration:
+            raise
+        except BaseException as error:
+            self.error = error
+        raise StopIteration
+
+    def close(self) -> None:
+        self._steps = None
+
+    def __await__(self) -> Generator[Any, Any, Any]:
+        raise TypeError("only its task drives it")
+
+
+ENTRY = _Steps._step.__code__
+
+
+def _wake(loop: "asyncio.AbstractEventLoop") -> None:
+    loop.call_soon_threadsafe(int)
+
+
+@cache
+def _loop() -> "asyncio.AbstractEventLoop":
+    global runner
+    import asyncio
+
+    import gevent
+    from gevent.selectors import GeventSelector
+
+    class Selector(GeventSelector):
+        def select(self, timeout: float | None = None) -> Any:
+            if timeout == 0:
+                gevent.sleep(0)  # a loop that is always ready must not starve the hub
+            return super().select(timeout)
+
+    def run() -> None:
+        while True:
+            try:
+                loop.run_forever()
+            except (SystemExit, KeyboardInterrupt, gevent.Timeout):
+                continue  # from a task that a job left behind
+
+    separate_loops()
+    loop = asyncio.SelectorEventLoop(Selector())
+    runner = gevent.spawn_raw(run)
+    return loop
+
+
+@cache
+def separate_loops() -> None:
+    """asyncio keeps one running loop for a thread. Keep one for each greenlet instead."""
+    from asyncio.events import _get_running_loop, _set_running_loop
+
+    waiting: dict[greenlet, Any] = {}
+
+    def swap(event: str, pair: tuple[greenlet, greenlet]) -> None:
+        if (loop := _get_running_loop()) is not None:
+            waiting[pair[0]] = loop
+        if waiting:
+            _set_running_loop(waiting.pop(pair[1], None))
+        if before is not None:
+            before(event, pair)
+
+    before: Callable[..., object] | None = settrace(swap)
+
+
+os.register_at_fork(after_in_child=_loop.cache_clear)

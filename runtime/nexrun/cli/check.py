@@ -1,0 +1,74 @@
+"""`nexrun check`."""
+
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from itertools import islice
+from typing import TYPE_CHECKING
+
+import click
+
+from nexrun.cli.display import json_option, say, show_json
+from nexrun.cli.parameters import crontab_options
+from nexrun.cli.site import NoLedger, Site
+from nexrun.errors import NexrunError
+from nexrun.text import plural
+
+if TYPE_CHECKING:
+    from nexrun.schedule.task import Task
+
+
+@click.command()
+@crontab_options
+@json_option
+@click.pass_obj
+def check(site: Site, crontabs: list[tuple[str, bool]], as_json: bool) -> None:
+    """Load and validate the app, and say what the next clock change does to it."""
+    app = site.app(crontabs)
+    from nexrun.engine.checks import check_tasks
+    from nexrun.ledger.database import is_postgres
+    from nexrun.observers.alerts import receivers
+    from nexrun.runners.isolated import Isolation
+    from nexrun.schedule.changes import next_changes
+
+    tasks = list(app.tasks.values())
+    isolation = Isolation(str(site.target), str(site.state), app.tasks)
+    check_tasks(tasks, isolation, is_postgres(site.ledger_url))
+    receivers(app.alerts)
+    warnings = [*_unmailed(tasks), *_vanished(site, tasks)]
+    changes = next_changes(tasks, int(time.time() * 1000))
+    if as_json:
+        found = [change._asdict() for change in changes]
+        show_json({"tasks": len(tasks), "warnings": warnings, "clock_changes": found})
+        return
+    say(f"OK: {plural(len(tasks), 'task')}, {plural(len(app.commands), 'command')}.")
+    for warning in warnings:
+        say(f"Warning: {warning}.")
+    for change in changes:
+        say(f"\n{change.text}{':' if change.effects else '. No task is affected.'}")
+        for name, effect in islice(change.effects.items(), 30):
+            say(f"  {name}: {effect}")
+        if len(change.effects) > 30:
+            say(f"  ... and {len(change.effects) - 30:,} more: see --json")
+    if tasks and not changes:
+        say("No clock change is coming in the tasks' time zones.")
+
+
+def _unmailed(tasks: "Iterable[Task]") -> list[str]:
+    from nexrun.observers.mail import sendmail
+
+    mails = (getattr(task.work, "mail", None) for task in tasks)
+    if any(mail and mail.asked for mail in mails) and sendmail() is None:
+        return [
+            "MAILTO is set, but this machine has no sendmail; output is only kept in the ledger"
+        ]
+    return []
+
+
+def _vanished(site: Site, tasks: "Iterable[Task]") -> list[str]:
+    try:
+        with suppress(NoLedger), site.reports() as reports:
+            return reports.vanished(task.name for task in tasks)
+    except NexrunError as error:
+        return [str(error)]
+    return []

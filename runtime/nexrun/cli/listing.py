@@ -1,0 +1,71 @@
+"""`nexrun schedule:list`."""
+
+import gc
+import time
+from contextlib import suppress
+
+import click
+
+from nexrun.cli.client import NoAnswer, NotRunning, ask
+from nexrun.cli.display import json_option, note, plain_time, say, show_json, table
+from nexrun.cli.parameters import crontab_options, moment
+from nexrun.cli.site import NoLedger, Site
+from nexrun.errors import NexrunError
+from nexrun.system import wire
+
+
+@click.command("schedule:list")
+@click.option("--from", "start", metavar="TIME", help="Show the slots after this time.")
+@click.option("--count", type=click.IntRange(1, 1000), default=1, help="How many slots to show.")
+@crontab_options
+@json_option
+@click.pass_obj
+def schedule_list(
+    site: Site, start: str | None, count: int, crontabs: list[tuple[str, bool]], as_json: bool
+) -> None:
+    """List the tasks, with their next slots and their state."""
+    gc.disable()
+    app = site.app(crontabs, optional=site.state.has(wire.CONTROL))
+    from nexrun.operations import listing
+    from nexrun.schedule.zones import machine_zone
+
+    now = int(time.time() * 1000)
+    after = (
+        moment("--from", start, app.timezone or machine_zone(), now, past=False) if start else now
+    )
+    standing, added = listing.Standing(now), []
+    try:
+        with suppress(NoLedger), site.reports() as reports:
+            standing = listing.standing(reports)
+    except NexrunError as error:
+        note(f"Warning: the tasks' state is not shown, since {error}.")
+    try:
+        if not crontabs:
+            added = ask(site.state, "tasks", known=list(app.tasks), after=after, count=count)
+    except NoAnswer as error:
+        note(f"Warning: {error}.")
+    except NotRunning as error:
+        if not as_json:
+            note(f"Note: {error}.")
+    rows = [*listing.rows(app.tasks.values(), standing, after, count), *added]
+    if as_json:
+        show_json(rows)
+    elif not rows:
+        say("There are no tasks.")
+    else:
+        cells = []
+        for row in rows:
+            first, *later = map(plain_time, row["next"] or [None])
+            last = row["last"] or {"outcome": ""}
+            cells.append(
+                (
+                    row["name"],
+                    row["schedule"],
+                    first,
+                    row["timezone"],
+                    row["state"],
+                    last["outcome"],
+                )
+            )
+            cells += [("", "", slot, "", "", "") for slot in later]
+        table(("Task", "Schedule", "Next", "Zone", "State", "Last"), cells)

@@ -1,0 +1,45 @@
+"""The app's own commands: each runs in this process, or in the daemon if it says so."""
+
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import click
+
+from nexrun.cli.client import ask
+from nexrun.cli.site import Site
+
+
+def app_command(site: Site, name: str) -> click.Command | None:
+    app = site.app(optional=name != "cache:clear" or site.state.has(""))
+    if (command := app.commands.get(name)) is None:
+        return None
+    if name in app.in_daemon:
+        return _InDaemon(site, name, command)
+    if command.callback is not None:
+        command.callback = partial(_call, command.callback)
+    return command
+
+
+def _call(callback: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    from nexrun import aio
+
+    return aio.call(partial(callback, *args, **kwargs))
+
+
+class _InDaemon(click.Command):
+    """Hands its arguments on untouched: the daemon parses them."""
+
+    def __init__(self, site: Site, name: str, real: click.Command) -> None:
+        super().__init__(name, help=real.help, short_help=real.short_help, hidden=real.hidden)
+        self._site, self._real = site, real
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        if "--help" in args:
+            self._real.make_context(ctx.info_name, list(args), ctx.parent)
+        ctx.meta["nexrun.argv"] = [str(self.name), *args]
+        return []
+
+    def invoke(self, ctx: click.Context) -> None:
+        sys.exit(ask(self._site.state, "command", patience=None, argv=ctx.meta["nexrun.argv"]))

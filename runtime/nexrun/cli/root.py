@@ -1,0 +1,90 @@
+"""The root command, which finds the others by name."""
+
+from contextlib import suppress
+from importlib import import_module
+from typing import Any
+
+import click
+
+from nexrun.cli.site import Site
+from nexrun.errors import NexrunError
+from nexrun.text import did_you_mean, printable, quoted, redact
+from nexrun.version import __version__
+
+COMMANDS = {
+    "serve": "serve.serve",
+    "init": "init.init",
+    "check": "check.check",
+    "status": "daemon.status",
+    "reload": "daemon.reload",
+    "top": "top.top",
+    "dashboard": "daemon.dashboard",
+    "timer:list": "daemon.timer_list",
+    "schedule:list": "listing.schedule_list",
+    "schedule:history": "history.history",
+    "schedule:logs": "history.logs",
+    "schedule:why": "history.why",
+    "schedule:run": "run.run",
+    "schedule:pause": "orders.pause",
+    "schedule:resume": "orders.resume",
+    "schedule:kill": "orders.kill",
+    "schedule:simulate": "simulate.simulate",
+    "systemd:unit": "unit.systemd_unit",
+}
+
+
+class Root(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        with suppress(NexrunError):
+            return [*COMMANDS, *_site(ctx).app(optional=True).commands]
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            from nexrun.cli.own import app_command
+
+            return app_command(_site(ctx), cmd_name)
+        module, name = COMMANDS[cmd_name].split(".")
+        command: click.Command = getattr(import_module(f"nexrun.cli.{module}"), name)
+        return command
+
+    def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
+        if not ctx.resilient_parsing and self.get_command(ctx, args[0]) is None:
+            mend = did_you_mean(args[0], self.list_commands(ctx))
+            ctx.fail(f"No such command {quoted(args[0])}.{mend}")
+        return super().resolve_command(ctx, args)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except NexrunError as error:
+            raise click.ClickException(printable(redact(str(error)), "\n\t")) from None
+
+
+def _site(ctx: click.Context) -> Site:
+    if ctx.obj is None:
+        ctx.obj = Site(ctx.params.get("app"), ctx.params.get("state_dir"))
+    site: Site = ctx.obj
+    return site
+
+
+@click.group(cls=Root, context_settings={"help_option_names": ["-h", "--help"]})
+@click.option(
+    "--app",
+    envvar="NEXRUN_APP",
+    metavar="MODULE[:NAME] | FILE",
+    is_eager=True,
+    help="The app.  [default: app.py]",
+)
+@click.option(
+    "--state-dir",
+    envvar="NEXRUN_STATE_DIR",
+    metavar="DIR",
+    is_eager=True,
+    help="The state folder.  [default: .nexrun beside the app]",
+)
+@click.version_option(__version__, message="%(prog)s %(version)s")
+@click.pass_context
+def nexrun(ctx: click.Context, app: str | None, state_dir: str | None) -> None:
+    """A persistent Python runtime that replaces cron."""
+    _site(ctx)

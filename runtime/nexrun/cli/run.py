@@ -1,0 +1,79 @@
+"""`nexrun schedule:run`."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from nexrun.cli.client import NotRunning, ask, relay
+from nexrun.cli.display import json_option, note, show_json
+from nexrun.cli.parameters import crontab_options
+from nexrun.cli.site import Site
+from nexrun.schedule.durations import brief
+
+
+@click.command("schedule:run")
+@click.argument("task")
+@click.option("--for", "when", metavar="TIME", help="What the run sees as its scheduled_for.")
+@crontab_options
+@json_option
+@click.pass_obj
+def run(
+    site: Site, task: str, when: str | None, crontabs: list[tuple[str, bool]], as_json: bool
+) -> None:
+    """Run a task now, show its output, and exit with its result."""
+    started: list[str] = []
+
+    def take(stream: str, text: str) -> None:
+        if stream == "started":
+            started.append(text)
+        else:
+            relay("stderr" if as_json else stream, text)
+
+    try:
+        result = ask(site.state, "run", patience=None, take=take, task=task, when=when)
+    except NotRunning as error:
+        note(f"Note: {error}. The task runs in this process.")
+        result = _run_here(site, crontabs, take, task, when)
+    except KeyboardInterrupt:
+        for id in started:
+            note(f"\nRun {id} goes on in the daemon; end it with: nexrun schedule:kill {id}")
+        sys.exit(130)
+    if as_json:
+        show_json(result)
+    else:
+        if result["traceback"]:
+            note(result["traceback"])
+        took = "" if result["seconds"] is None else f" in {brief(result['seconds'])}"
+        reason = f": {result['reason']}" if result["reason"] else ""
+        note(f"Run {result['id']} of {result['task']} {result['outcome']}{took}{reason}")
+    sys.exit(result["exit_code"])
+
+
+def _run_here(
+    site: Site,
+    crontabs: list[tuple[str, bool]],
+    take: Callable[[str, str], None],
+    task: str,
+    when: str | None,
+) -> Any:
+    """As a peer on the ledger that schedules nothing, so that locks and history still hold."""
+    app = site.app(crontabs)
+    import gevent
+
+    from nexrun.daemon.service import Service
+    from nexrun.system.logs import log
+
+    log.set_level("critical")  # the run's output and result are shown as they are
+    gevent.get_hub().SYSTEM_ERROR = ()
+    target = site.target_beside(crontabs)
+    service = Service(app, site.state, site.ledger_url, target and str(target), "one-off")
+    try:
+        tasks = [app.tasks[service.operations.name(task)]]
+        service.prepare(tasks)
+        service.engine.add(tasks)
+        service.stop_on_signals(0)
+        return service.operations.run(take, task, when)
+    finally:
+        service.stop(0)

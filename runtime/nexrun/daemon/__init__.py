@@ -1,0 +1,1 @@
+"""The processes: a supervisor, its worker, and the children of isolated runs."""

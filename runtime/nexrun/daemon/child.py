@@ -1,0 +1,102 @@
+"""The process of one isolated attempt. It tells the daemon its log lines and its result."""
+
+import os
+import pickle
+import signal
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import gevent
+
+from nexrun.daemon.loader import load
+from nexrun.daemon.target import locate
+from nexrun.errors import NexrunError
+from nexrun.ledger.values import Account
+from nexrun.registry import Registry
+from nexrun.runners import capture
+from nexrun.runners.command import invoke
+from nexrun.runners.guard import Cancelled, Deadline, guarded
+from nexrun.runners.isolated import Request, kind_name
+from nexrun.runners.run import Run, active_run
+from nexrun.runners.verdict import exit_code, verdict_on
+from nexrun.schedule.task import Origin, Policy, Task
+from nexrun.schedule.timing import Frequency, Timing
+from nexrun.schedule.triggers import AtStart
+from nexrun.schedule.work import Call, Command, Work
+from nexrun.schedule.zones import stored_zone
+from nexrun.system import wire
+from nexrun.system.logs import log
+from nexrun.system.outlet import Outlet
+from nexrun.system.state import StateFolder
+from nexrun.timers.clock import Clock
+from nexrun.timers.real import real_clock
+
+
+class _Host:
+    """All that a run needs of an executor here: the daemon does the recording and the ending."""
+
+    clock: Clock = real_clock()
+
+    def has_news(self, run: Run) -> None: ...
+    def abandon(self, run: Run, error: BaseException) -> None: ...
+
+
+def main(fd: int) -> None:
+    os.set_inheritable(fd, False)
+    request = Request(*pickle.load(sys.stdin.buffer))
+    sys.path[:] = request.path
+    log.outlet, log.level, log.as_json = Outlet(fd), min(request.log_level, 20), True
+    result: dict[str, Any] = {}
+    try:
+        _attempt(request)
+    except BaseException as error:
+        outcome, reason, traceback = verdict_on(error)
+        if outcome != "succeeded":
+            kinds = [kind_name(kind) for kind in type(error).__mro__]
+            code = exit_code(outcome, error)
+            result = {"reason": reason, "traceback": traceback, "kinds": kinds, "code": code}
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    log.outlet.write(wire.encode(result))
+
+
+def _attempt(request: Request) -> None:
+    host = _Host()
+    deadline = request.seconds_left and host.clock.monotonic() + request.seconds_left
+    app = load(locate(request.app) if request.app else None, StateFolder(request.state))
+    work = _work(request, app)
+    timing = Timing(Frequency(""), stored_zone(request.zone))
+    task = Task(request.task, work, timing, AtStart(), Policy(), Origin("", 0), True)
+    run = Run(Account(task, "", "", 0), request.slot, host)
+    run.id, run.attempt = request.id, request.attempt
+    active_run.set(run)
+    capture.route_logging(import_structlog=False)
+    main_greenlet = gevent.getcurrent()
+
+    def end(*_: object) -> None:
+        late = deadline and host.clock.monotonic() >= deadline - 0.01
+        error = Deadline(request.seconds_left or 0) if late else Cancelled("it was told to stop")
+        if gevent.getcurrent() is not gevent.get_hub():
+            raise error
+        gevent.kill(main_greenlet, error)
+        gevent.get_hub().loop.async_().send()
+
+    def body(fn: Callable[..., object], /, *args: Any, **kwargs: Any) -> object:
+        if run.guard is not None and deadline:
+            run.guard.deadline = deadline  # only to be read: the daemon enforces it
+        return fn(*args, **kwargs)
+
+    signal.signal(signal.SIGTERM, end)
+    if type(work) is Call:
+        guarded(run, None, body, (work.fn, *work.args), work.kwargs)
+    elif type(work) is Command:
+        guarded(run, None, body, (invoke, app.commands, work.argv))
+
+
+def _work(request: Request, app: Registry) -> Work:
+    if request.work is not None:
+        work: Work = pickle.loads(request.work)
+        return work
+    if request.task not in app.tasks:
+        raise NexrunError("the code on disk no longer defines this task; run `nexrun reload`")
+    return app.tasks[request.task].work

@@ -1,0 +1,23 @@
+"""The listening sockets. The supervisor holds them, so they stay open across reloads."""
+
+import socket
+
+from nexrun.errors import NexrunError, require_extra
+from nexrun.text import quoted
+
+
+def listen_for_http(address: str) -> socket.socket:
+    """PORT, HOST:PORT or [IPV6]:PORT. Without a host it is loopback."""
+    require_extra("web", "--http", "flask", "prometheus_client")
+    host, _, port = address.strip().removeprefix("http://").rstrip("/").rpartition(":")
+    if not (port.isascii() and port.isdigit() and len(port) <= 5 and int(port) < 65536):
+        raise NexrunError(f"--http takes a port or HOST:PORT, such as 8080, not {quoted(address)}")
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        place = (host.strip("[]") or "127.0.0.1", int(port))
+        return socket.create_server(place, family=family, backlog=512)
+    except (OSError, TypeError) as error:
+        reason = str(error.args[-1]).partition(" (while")[0]
+        raise NexrunError(
+            f"cannot listen on {address} ({reason}); give --http another address"
+        ) from None

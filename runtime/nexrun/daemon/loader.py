@@ -1,0 +1,102 @@
+"""Loading the user's app: patch first, import, and check."""
+
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+from importlib.util import module_from_spec, spec_from_file_location
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from nexrun.daemon.target import Target
+from nexrun.errors import NexrunError
+from nexrun.system.state import StateFolder
+from nexrun.system.tracebacks import full_text
+from nexrun.text import listed
+
+if TYPE_CHECKING:
+    from nexrun.registry import Registry
+    from nexrun.schedule.builder import Schedule
+
+Crontabs = Sequence[tuple[str, bool]]
+"""Paths, each with whether it has a user column."""
+
+
+class BrokenApp(NexrunError):
+    """The user's code raised. The message holds its traceback."""
+
+
+def patch() -> None:
+    from gevent import monkey
+
+    if not monkey.is_module_patched("socket"):
+        if "ssl" in sys.modules:
+            raise NexrunError(
+                "ssl was imported before gevent could patch it, probably by a sitecustomize or "
+                ".pth file; HTTPS would fail in jobs, so remove that import"
+            )
+        monkey.patch_all()
+
+
+def load(target: Target | None, state: StateFolder, crontabs: Crontabs = ()) -> "Registry":
+    """Timers that the app sets stay frozen until a daemon starts."""
+    patch()
+    from nexrun import timers
+    from nexrun.registry import Registry
+
+    timers.registry.freeze()
+    StateFolder.chosen = state
+    try:
+        app = Registry() if target is None else _app_in(_import(target), target)
+    except NexrunError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise BrokenApp(f"the app {target} failed to load:\n{full_text(error)}") from None
+
+    def add_crontabs(schedule: "Schedule") -> None:
+        for path, system in crontabs:
+            schedule.crontab(path, system)
+
+    if crontabs:
+        app.schedule(add_crontabs)
+    app.check_commands(app.tasks.values())
+    return app
+
+
+def _import(target: Target) -> ModuleType:
+    if target.folder not in sys.path:
+        sys.path.insert(0, target.folder)
+    if not os.path.isabs(target.source):
+        try:
+            return importlib.import_module(target.source)
+        except ModuleNotFoundError as error:
+            if not f"{target.source}.".startswith(f"{error.name}."):
+                raise
+            raise NexrunError(
+                f"there is no module {target.source!r} in {target.folder} or on Python's path; "
+                "give --app a module or a file"
+            ) from None
+    name = os.path.basename(target.source).removesuffix(".py")
+    spec = spec_from_file_location(name, target.source)
+    if spec is None:
+        raise NexrunError(f"the app file {target.source} must end in .py")
+    if name in sys.modules or name in sys.stdlib_module_names:
+        raise NexrunError(f"{target.source} would hide Python's module {name!r}; rename the file")
+    module = sys.modules[name] = module_from_spec(spec)
+    with open(target.source, "rb") as file:
+        # Cached bytecode can miss an edit made within the same second.
+        code = compile(file.read(), target.source, "exec", dont_inherit=True)
+    exec(code, module.__dict__)
+    return module
+
+
+def _app_in(module: ModuleType, target: Target) -> "Registry":
+    from nexrun.registry import Registry
+
+    apps = {name: value for name, value in vars(module).items() if isinstance(value, Registry)}
+    if (name := target.name or "app") in apps:
+        return apps[name]
+    if len(apps) == 1 and not target.name:
+        return apps.popitem()[1]
+    mend = f"name one of {listed(apps, 'or')}, as in --app FILE:NAME" if apps else "add app = App()"
+    raise NexrunError(f"{target.source} has no nexrun App called {name!r}; {mend}")

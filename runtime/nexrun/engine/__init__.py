@@ -1,0 +1,1 @@
+"""A slot travels one way: scheduler (when), admission (whether), executor (how), journal."""

@@ -1,0 +1,197 @@
+"""The parts of the engine, put together, and its life from start to stop."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+from math import inf
+
+import click
+
+from nexrun.engine.events import Event, Events
+from nexrun.engine.executor import Executor
+from nexrun.engine.heartbeat import Heartbeat
+from nexrun.engine.locks import Locks
+from nexrun.engine.scheduler import BUSY, Scheduler
+from nexrun.engine.settings import Limits, environment
+from nexrun.engine.upkeep import Upkeep
+from nexrun.errors import NexrunError
+from nexrun.ledger import peers
+from nexrun.ledger.accounts import fingerprint
+from nexrun.ledger.batch import Batch
+from nexrun.ledger.journal import Journal
+from nexrun.ledger.values import MANUAL, NOBODY, SCHEDULED, Account, Cause
+from nexrun.runners.guard import cancel
+from nexrun.runners.isolated import Isolation
+from nexrun.runners.run import Run
+from nexrun.schedule.task import Task
+from nexrun.schedule.triggers import AtStart
+from nexrun.system.hostlocks import HostLocks
+from nexrun.system.logs import log
+from nexrun.system.vitals import Vitals
+from nexrun.timers.clock import Clock, Waiter
+
+_JUMP = Cause("the clock jumped forward, or the machine was suspended")
+_OUTAGE = Cause("the ledger could not be reached")
+_REWIND = 5000
+
+
+class Engine:
+    def __init__(
+        self,
+        clock: Clock,
+        journal: Journal,
+        host: HostLocks | None,
+        limits: Limits,
+        commands: Mapping[str, click.Command],
+        isolation: Isolation,
+        vitals: Vitals | None = None,
+        executor: type[Executor] = Executor,
+    ) -> None:
+        self.clock = clock
+        self.journal = journal
+        self.events = Events()
+        self.accounts: dict[str, Account] = {}
+        self.scheduling = False
+        locks = Locks(clock, journal, host)
+        self.executor = executor(clock, journal, self.events, locks, limits, commands, isolation)
+        self.scheduler = Scheduler(clock, journal, self.executor, ahead=host is not None)
+        self.upkeep = Upkeep(clock, journal, self.accounts, limits.ledger_size)
+        self.heartbeat = Heartbeat(
+            *(clock, journal, self.executor, host, (vitals or Vitals()).numbers, self._stepped),
+            partial(setattr, self.scheduler, "share"),
+        )
+        self.scheduler.check_clock = self.heartbeat.check_clock
+        journal.listener = self
+        journal.accounts = self.accounts
+        self._downtime = NOBODY
+
+    def start(self, tasks: Iterable[Task], fresh: bool) -> None:
+        """Begin to schedule, and return when that is under way. `fresh` runs `at_start` tasks."""
+        self.scheduling = True
+        self.add(tasks, fresh)
+        self.journal.settle()
+        self._downtime = NOBODY
+        self.heartbeat.heirs = self.accounts
+        self.heartbeat.look_around()
+        self.upkeep.start()
+        self.upkeep.watch_overdue()
+
+    def add(self, tasks: Iterable[Task], fresh: bool = True) -> None:
+        """Enrol tasks, replacing those of the same name."""
+        now, host, shared = int(self.clock.wall()), self.journal.me.host, self.journal.db.shared
+        here, prints, accounts = environment(), {}, []
+        for task in tasks:
+            old = self.accounts.get(task.name)
+            through = self.scheduler.claimed_through(old) if old else 0
+            self.remove(task.name)
+            if task.runs_in(here):
+                trigger, policy = task.trigger, task.policy
+                if id(trigger) not in prints:
+                    prints[id(trigger)] = fingerprint(trigger)
+                cursor = max(now, through)
+                if task.timing.frequency.once is not None:
+                    cursor = max(now - int(policy.catch_up * 1000) - 1, through)
+                elif type(trigger) is AtStart and trigger.boot:
+                    cursor = 0
+                scope = host if shared and policy.on_every_server else ""
+                known = (prints[id(trigger)], cursor) if self.scheduling else ("", 0)
+                accounts.append(account := Account(task, scope, *known))
+                self.accounts[task.name] = account
+        self.journal.enrol(accounts, partial(self._schedule, accounts, None, fresh))
+
+    def remove(self, name: str) -> None:
+        if (account := self.accounts.pop(name, None)) is not None:
+            self.scheduler.remove(account)
+
+    def run_now(self, name: str, slot: int | None = None) -> Run:
+        """A run that uses up no slot. Start it with `launch`."""
+        run = Run(self.accounts[name], slot or int(self.clock.wall()), self.executor)
+        run.manual = True
+        return run
+
+    def launch(self, run: Run) -> None:
+        """Start a manual run, and return once it has its id."""
+        waiter = Waiter(self.clock)
+        self.scheduler.start_now(run, MANUAL, waiter.wake)
+        waiter.wait()
+        if not run.id:
+            raise NexrunError(f"the run was not started, since {self.journal.fault}")
+
+    def retire(self) -> None:
+        """Claim no more slots."""
+        if self.scheduling:
+            self.scheduling, self.heartbeat.heirs = False, None
+            self.scheduler.clear()
+            self.upkeep.stop()
+            self.journal.post(partial(peers.set_role, role="retiring"))
+
+    def drain(self, seconds: float = inf) -> bool:
+        """Wait for every claimed run to end. Whether they all did."""
+        give_up = self.clock.monotonic() + seconds
+        while (left := give_up - self.clock.monotonic()) > 0:
+            if self.executor.wait_until_idle(left) and not self.scheduler.in_flight:
+                return True
+            self.clock.sleep(0.005)
+        return not self.executor.runs and not self.scheduler.in_flight
+
+    def cancel_runs(self, reason: str, waiting_past: float | None = None) -> None:
+        """All of them, or only those that would do nothing but wait until that moment."""
+        for run in self.executor.runs:
+            if waiting_past is None or run.waits_until > waiting_past:
+                cancel(run, reason)
+
+    def close(self) -> None:
+        self.retire()
+        self.heartbeat.stop()
+        self.journal.close(peers.leave)
+
+    def wrote(self, batch: Batch, began: float) -> None:
+        if batch.joining and batch.last_served is not None:
+            self._downtime = NOBODY._replace(down=(batch.last_served, int(self.clock.wall())))
+        self.heartbeat.wrote(batch, began)
+        self.upkeep.wrote(batch)
+        for kind, task, reason, record in batch.troubles:
+            run = record if isinstance(record, Run) else None
+            self.events.emit(Event(f"task_{kind}", task, reason, run))
+
+    def ledger_down(self, error: BaseException) -> None:
+        self.heartbeat.lost_touch()
+        self.events.emit(Event("ledger_down", None, str(error)))
+
+    def ledger_up(self) -> None:
+        self.events.emit(Event("ledger_up"))
+        self._enrol_again(_OUTAGE)
+
+    def _schedule(self, accounts: Sequence[Account], cause: Cause | None, fresh: bool) -> None:
+        if not self.scheduling:
+            return
+        current = [a for a in accounts if self.accounts.get(a.task.name) is a]
+        for account in current:
+            self.scheduler.remove(account)
+        self.scheduler.add(current, cause or self._downtime)
+        now = int(self.clock.wall())
+        for account in current:
+            if type(trigger := account.task.trigger) is AtStart:
+                run = Run(account, now, self.executor)
+                if trigger.boot and not account.cursor and self.journal.fault is None:
+                    self.scheduler.start_now(run, SCHEDULED)
+                elif fresh and not trigger.boot:
+                    self.scheduler.start_now(run, MANUAL)
+        if any(account.task.policy.expect_success for account in current):
+            self.upkeep.watch_overdue()
+
+    def _enrol_again(self, cause: Cause) -> None:
+        """Go on from the cursors in the ledger."""
+        if self.scheduling:
+            accounts = list(self.accounts.values())
+            for account in accounts:
+                account.cursor = max(account.cursor, self.scheduler.claimed_through(account))
+                self.scheduler.remove(account)
+            self.journal.enrol(accounts, partial(self._schedule, accounts, cause, False))
+
+    def _stepped(self, ms: float) -> None:
+        if abs(ms) > _REWIND:
+            log.warning("the clock was set, or the machine was suspended", seconds=round(ms / 1000))
+        if ms < -_REWIND:
+            self._enrol_again(BUSY)
+        else:
+            self.scheduler.replan(_JUMP)

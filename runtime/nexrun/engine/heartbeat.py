@@ -1,0 +1,184 @@
+"""The engine's pulse: it notices steps of the clock, dead peers, kills, and a lease running out."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from math import inf
+from typing import NamedTuple
+
+from nexrun.engine.executor import Executor
+from nexrun.ledger import orders, peers
+from nexrun.ledger.batch import Batch
+from nexrun.ledger.journal import Journal
+from nexrun.ledger.posting import Posting
+from nexrun.ledger.values import LEASE, Account, Peer, Record
+from nexrun.runners.guard import cancel, where
+from nexrun.runners.run import Run
+from nexrun.system import vitals
+from nexrun.system.hostlocks import HostLocks
+from nexrun.system.logs import log
+from nexrun.timers.clock import Clock
+
+_BEAT, _IDLE_BEAT, _IDLE_LOOK = 1.0, 2.5, 30.0
+# Runs that another host could double are cancelled this long before the lease ends: even one
+# that has to be set aside is gone by then.
+_FENCE = 5.0
+# After the ledger's own outage every lease has run out. Give the living time to renew theirs.
+_AMNESTY = 3.0
+_STEP = 100
+_SKEW = 25
+
+
+class Sighting(NamedTuple):
+    alive: list[Peer]
+    dead: list[Peer]
+    taken_over: list[Record]
+    kills: list[tuple[int, str]]
+    now: int
+
+
+class Heartbeat:
+    def __init__(
+        self,
+        clock: Clock,
+        journal: Journal,
+        executor: Executor,
+        host: HostLocks | None,
+        numbers: "memoryview[float]",
+        on_step: Callable[[float], object],
+        on_fleet: Callable[[tuple[int, int]], object],
+    ) -> None:
+        self.peers: list[Peer] = []
+        self.lag = 0.0
+        self.heirs: Mapping[str, Account] | None = None
+        """While it schedules, its tasks: it then settles dead daemons' runs, and retries these."""
+        self._clock = clock
+        self._journal = journal
+        self._executor = executor
+        self._host = host
+        self._numbers = numbers
+        self._on_step = on_step
+        self._on_fleet = on_fleet
+        self._offset = clock.wall() - clock.monotonic() * 1000
+        self._clock_error: float | None = None
+        self._timer = 0
+        self._looked = -inf
+        self._in_touch_since = inf
+        numbers[vitals.DAEMON] = journal.me.id
+        if journal.db.shared:
+            executor.may_start = self._may_start
+
+    def start(self) -> None:
+        self._beat(self._clock.monotonic())
+
+    def stop(self) -> None:
+        self._clock.cancel(self._timer)
+
+    def look_around(self) -> None:
+        self._looked = self._clock.monotonic()
+        self._journal.post(self._look, self._saw)
+
+    def check_clock(self) -> bool:
+        """Whether wall time has stepped, in which case the engine has been told."""
+        offset = self._clock.wall() - self._clock.monotonic() * 1000
+        if abs(step := offset - self._offset) < _STEP:
+            return False
+        self._offset = offset
+        self._on_step(step)
+        return True
+
+    def wrote(self, batch: Batch, began: float) -> None:
+        self._in_touch_since = min(self._in_touch_since, self._clock.monotonic())
+        if not self._journal.db.shared:
+            return
+        self._numbers[vitals.LEASE] = max(self._numbers[vitals.LEASE], began + LEASE)
+        if batch.taken_for_dead:
+            self._fence("the other hosts took this one for dead")
+        # Follow the server's clock, but not a single reading that was only slow to arrive.
+        error, before = batch.clock_error, self._clock_error
+        self._clock_error = error
+        if abs(error) > _SKEW and (before is None or abs(error - before) < _SKEW):
+            self._clock.skew += error
+            self._clock_error = 0.0
+            self.check_clock()
+
+    def lost_touch(self) -> None:
+        self._in_touch_since = inf
+
+    def _beat(self, due: float) -> None:
+        now = self._numbers[vitals.PULSE] = self._clock.monotonic()
+        self.lag = now - due
+        self.check_clock()
+        shared = self._journal.db.shared
+        company = shared or bool(self.peers) or self.heirs is None
+        wait = _BEAT if company else _IDLE_BEAT
+        if shared:
+            self._numbers[vitals.LOCKED] = any(map(self._is_exposed, self._executor.runs))
+            if (left := self._numbers[vitals.LEASE] - _FENCE - now) > 0:
+                wait = min(wait, left)
+            else:
+                self._fence("this host could not reach the ledger, and was about to lose its locks")
+        if company or now - self._looked >= _IDLE_LOOK:
+            self.look_around()
+        self._timer = self._clock.call_at(now + wait, self._beat, now + wait)
+
+    def _is_exposed(self, run: Run) -> bool:
+        """Whether another host would overlap or retry the run, once this one counts as dead."""
+        policy = run.account.task.policy
+        return not run.account.scope and bool(policy.retry or policy.overlap or policy.locks)
+
+    def _may_start(self, run: Run) -> bool:
+        if not self._is_exposed(run):
+            return True
+        self._numbers[vitals.LOCKED] = True
+        return self._clock.monotonic() < self._numbers[vitals.LEASE] - _FENCE
+
+    def _fence(self, reason: str) -> None:
+        for run in filter(self._is_exposed, self._executor.runs):
+            cancel(run, reason)
+
+    def _look(self, posting: Posting) -> Sighting:
+        """Runs in the ledger's thread."""
+        db, me = posting.db, posting.me
+        settled = self._clock.monotonic() - self._in_touch_since > _AMNESTY
+        seen = Sighting([], [], [], orders.kills_for(db, me.id), posting.now)
+        for peer in peers.listed_as_up(db):
+            if peer.id == me.id:
+                continue
+            if self._host is not None and peers.is_alive(
+                db, peer, me.place, self._host, posting.now
+            ):
+                seen.alive.append(peer)
+            elif self.heirs is not None and (settled or peer.place == me.place or not db.shared):
+                by_key = {account.key: account for account in list(self.heirs.values())}
+                seen.dead.append(peer)
+                seen.taken_over.extend(peers.bury(posting, peer, partial(self._retry, by_key)))
+        return seen
+
+    def _retry(self, accounts: dict[int, Account], key: int, slot: int, attempt: int) -> Run | None:
+        account = accounts.get(key)
+        retry = account.task.policy.retry if account else None
+        if account is None or retry is None or attempt > retry.times:
+            return None
+        run = Run(account, slot, self._executor)
+        run.patient = True
+        return run
+
+    def _saw(self, seen: Sighting) -> None:
+        self.peers = seen.alive
+        for peer in seen.dead:
+            log.warning(
+                "a daemon had died: its runs count as interrupted", host=peer.host, pid=peer.pid
+            )
+        for record in seen.taken_over:
+            self._journal.progress(record)
+            self._executor.start(record)  # type: ignore[arg-type]
+        for id, reason in seen.kills:
+            if (run := self._executor.find(id)) is not None:
+                confirm = partial(orders.confirm_kill, run=id, stack=where(run))
+                self._journal.post(lambda posting, confirm=confirm: confirm(posting.db))  # type: ignore[misc]
+                cancel(run, reason)
+        if self._journal.db.shared:
+            me = self._journal.me
+            fresh = (p for p in seen.alive if seen.now - p.seen < _AMNESTY * 1000)
+            others = [p.id for p in fresh if p.role == "serve" and p.place != me.place]
+            self._on_fleet((sum(id < me.id for id in others), len(others) + 1))

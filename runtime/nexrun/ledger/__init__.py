@@ -1,0 +1,1 @@
+"""Facts about runs. The logic and SQL are written once, for SQLite and PostgreSQL alike."""

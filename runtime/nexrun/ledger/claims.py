@@ -1,0 +1,123 @@
+"""Claiming slots. Whoever moves a task's cursor to a slot runs it, and accounts for any gap."""
+
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+
+from nexrun.ledger.accounts import read_spans, within, without, write_spans
+from nexrun.ledger.database import Row
+from nexrun.ledger.posting import Posting
+from nexrun.ledger.values import MANUAL, SCHEDULED, Account, Claim, Record, Span
+from nexrun.schedule.triggers import Trigger
+
+_UNRECORDED = "it may have run while the ledger could not be written"
+_NEVER = 2**62
+
+_UNUSUAL = """
+    SELECT id, cursor, spent, fingerprint FROM v CROSS JOIN tasks
+    WHERE id = v.task AND NOT (cursor >= v.after AND cursor < v.slot AND spent = '')"""
+_OPEN = """
+    INSERT INTO runs (id, task, slot, last_slot, started, kind, daemon, host)
+    SELECT id, task, slot, slot, CASE WHEN slot BETWEEN ? AND ? THEN slot ELSE ? END, ?, ?, ?
+    FROM v"""
+_ADVANCE = """
+    UPDATE tasks SET cursor = runs.slot FROM runs
+    WHERE runs.id BETWEEN ? AND ? AND tasks.id = runs.task"""
+_MOVE = "UPDATE tasks SET cursor = v.cursor, spent = v.spent FROM v WHERE tasks.id = v.id"
+_GAP = """
+    INSERT INTO runs (id, task, slot, last_slot, count, outcome, reason,
+                      attempt, finished, kind, daemon, host)
+    SELECT v.*, 0, ?, ?, ?, ? FROM v"""
+
+
+def claim(posting: Posting, claims: Iterable[Claim], unrecorded: Span | None = None) -> None:
+    """Give an id to each record that wins its slot. In `unrecorded`, slots may have started."""
+    together: list[Claim] = []
+    keys: set[int] = set()
+    for one in claims:
+        if one.kind == MANUAL:
+            _open(
+                posting, [(_number(posting, r), r.account.key, r.slot) for r in one.records], MANUAL
+            )
+            continue
+        own = {record.account.key for record in one.records}
+        if not keys.isdisjoint(own):
+            _claim_once_each(posting, together, unrecorded)
+            together, keys = [], set()
+        together.append(one)
+        keys |= own
+    _claim_once_each(posting, together, unrecorded)
+
+
+def _claim_once_each(posting: Posting, claims: list[Claim], unrecorded: Span | None) -> None:
+    db = posting.db
+    asked = [
+        (record.account.key, _NEVER if one.missed else one.after, one.slot)
+        for one in claims
+        for record in one.records
+    ]
+    unusual = {row[0]: row[1:] for row in db.many("task after slot", _UNUSUAL, asked)}
+    won: list[Row] = []
+    moved: list[Row] = []
+    gaps: list[Row] = []
+    for one in claims:
+        slot = one.slot
+        for record in one.records:
+            key = record.account.key
+            if key in unusual:
+                cursor, spent_text, fingerprint = unusual[key]
+                if slot <= cursor:
+                    continue
+                spent = read_spans(spent_text)
+                moved.append((key, slot, write_spans([span for span in spent if span[1] > slot])))
+                # While a fleet is between two schedules, neither can tell what the other missed.
+                if fingerprint == record.account.fingerprint:
+                    spans = without((cursor, slot if one.missed else slot - 1), spent)
+                    gaps += _gap_rows(posting, record.account, spans, one, unrecorded)
+                if one.missed or within(spent, slot):
+                    continue
+            won.append((_number(posting, record), key, slot))
+    if won:
+        _open(posting, won, SCHEDULED)
+        db.query(_ADVANCE, won[0][0], won[-1][0])
+    db.many("id cursor spent", _MOVE, moved)
+    columns, me = "id task slot last_slot count outcome reason", posting.me
+    db.many(columns, _GAP, gaps, posting.now, SCHEDULED, me.id, me.host)
+
+
+def _number(posting: Posting, record: Record) -> int:
+    if record.id <= 0:
+        record.id = posting.next_id
+        posting.next_id += 1
+    return record.id
+
+
+def _open(posting: Posting, rows: Sequence[Row], kind: int) -> None:
+    """Until the result is written, the start is taken to be the slot, or now if that is past."""
+    now, me = posting.now, posting.me
+    posting.db.many("id task slot", _OPEN, rows, now, now + 5000, now, kind, me.id, me.host)
+
+
+def _gap_rows(
+    posting: Posting, account: Account, spans: list[Span], by: Claim, unrecorded: Span | None
+) -> list[Row]:
+    parts = [(span, "missed") for span in spans]
+    if unrecorded is not None and (account.scope or not posting.db.shared):
+        sure = [part for span in spans for part in without(span, [unrecorded])]
+        unsure = [part for span in spans for part in without(span, sure)]
+        parts = sorted([(s, "missed") for s in sure] + [(s, "interrupted") for s in unsure])
+    rows = []
+    for span, outcome in parts:
+        if measured := _measure(account.task.trigger, *span):
+            first, last, count = measured
+            missed = outcome == "missed"
+            reason = by.cause.words(account.task.zone, last) if missed else _UNRECORDED
+            rows.append((id := posting.new_id(), account.key, first, last, count, outcome, reason))
+            posting.unrun.append((id, account.key))
+            posting.judge(account.key, "missed", reason)
+    return rows
+
+
+@lru_cache(maxsize=256)
+def _measure(trigger: Trigger, after: int, through: int) -> tuple[int, int, int] | None:
+    first, last = trigger.after(after), trigger.latest(after, through)
+    return None if first is None or last is None else (first, last, trigger.count(after, through))

@@ -1,0 +1,99 @@
+"""The little in which the databases differ."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from nexrun.errors import NexrunError, require_extra
+from nexrun.system.state import StateFolder
+
+Row = tuple[Any, ...]
+
+
+class LedgerError(NexrunError):
+    """The ledger cannot be used just now."""
+
+
+class Refused(LedgerError):
+    """The server is there, and says no to this user or database."""
+
+
+class Unreadable(NexrunError):
+    """The ledger is damaged or too new. Waiting will not help, and it must not be written to."""
+
+
+class Database(ABC):
+    """One connection, made on first use and again after an error. SQL uses `?` for values."""
+
+    name: str
+    shared: bool
+    """Whether other hosts may use it."""
+    key_type: str
+
+    @abstractmethod
+    def query(self, sql: str, *values: object) -> list[Row]: ...
+
+    @abstractmethod
+    def many(self, columns: str, sql: str, rows: Sequence[Row], *values: object) -> list[Row]:
+        """Run `sql` over a table `v` of these rows, in few statements: each one costs the GIL."""
+
+    @abstractmethod
+    def has_tables(self) -> bool: ...
+
+    @abstractmethod
+    def size(self) -> int:
+        """Bytes in use, found quickly."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    @abstractmethod
+    def _begin(self, writing: bool) -> float | None:
+        """Writers take turns, so their logic needs no row locks. Returns the server's time."""
+
+    @abstractmethod
+    def _explained(self, error: BaseException) -> BaseException: ...
+
+    def verify(self) -> None:  # noqa: B027
+        """Look for damage, as far as that is quick."""
+
+    def prepare(self) -> None:  # noqa: B027
+        """Make what the tables need around them."""
+
+    def value(self, sql: str, *values: object) -> Any:
+        rows = self.query(sql, *values)
+        return rows[0][0] if rows else None
+
+    @contextmanager
+    def transaction(self, writing: bool = True) -> Iterator[float | None]:
+        try:
+            yield self._begin(writing)
+            self.query("COMMIT")
+        except BaseException as error:
+            explained = self._explained(error)
+            self._abandon()
+            raise explained from None
+
+    def _abandon(self) -> None:
+        self.close()
+
+
+def is_postgres(url: str) -> bool:
+    return url.lower().startswith(("postgresql://", "postgres://"))
+
+
+def connect(url: str, state: StateFolder | None, patience: float = 5.0) -> Database:
+    """With no URL, the SQLite ledger of the state folder; with no folder either, one in memory."""
+    if is_postgres(url):
+        require_extra("postgres", "a PostgreSQL ledger", "psycopg")
+        from nexrun.ledger.postgres import Postgres
+
+        return Postgres(url)
+    if url.lower() not in ("", "sqlite"):
+        raise NexrunError(
+            'the ledger is "sqlite", in the state folder, or a URL that starts with postgresql://'
+        )
+    from nexrun.ledger.sqlite import SQLite
+
+    return SQLite(state, patience)

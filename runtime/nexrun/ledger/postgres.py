@@ -1,0 +1,123 @@
+"""The ledger in PostgreSQL, in a schema of its own, shared by a fleet."""
+
+import re
+from collections.abc import Sequence
+from functools import lru_cache
+from urllib.parse import unquote
+
+import psycopg
+from psycopg.conninfo import conninfo_to_dict
+
+from nexrun.errors import NexrunError
+from nexrun.ledger.database import Database, LedgerError, Refused, Row
+
+_WRITERS_TURN = 0x6E657872756E  # "nexrun"
+_TEXT = {"name", "scope", "fingerprint", "zone", "spent", "outcome", "reason", "output"}
+_TEXT |= {"traceback", "attempts"}
+_REAL = {"started", "finished", "keep_days"}
+_DEFAULTS = {"connect_timeout": "3", "tcp_user_timeout": "4000", "application_name": "nexrun"}
+# A writer that freezes in its turn is thrown out, so that it cannot stop the fleet. The plans
+# that go through an index are the right ones, but small or young tables have no statistics.
+_BEGIN = (
+    "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL search_path = nexrun; SET LOCAL jit = off; "
+    "SET LOCAL enable_seqscan = off"
+)
+_TAKE_TURN = (
+    f"{_BEGIN}; SET LOCAL idle_in_transaction_session_timeout = '2s'; "
+    "SET LOCAL enable_hashjoin = off; SET LOCAL enable_mergejoin = off; "
+    f"SELECT pg_advisory_xact_lock({_WRITERS_TURN}); "
+    "SELECT extract(epoch FROM clock_timestamp())::float8 * 1000"
+)
+
+
+class Postgres(Database):
+    shared = True
+    key_type = "BIGINT"
+
+    def __init__(self, url: str) -> None:
+        try:
+            given = {key: str(value) for key, value in conninfo_to_dict(url).items()}
+        except (psycopg.Error, ValueError):
+            given = {"host": "@"}
+        # A raw "@" or "/" in the password spills it into these parts, which messages show.
+        if "@" in given.get("host", "") + given.get("dbname", "") or not re.fullmatch(
+            r"[\d,]*", given.get("port", "")
+        ):
+            raise NexrunError(
+                "the ledger's URL cannot be read; write postgresql://USER:PASSWORD@HOST:PORT/NAME, "
+                "with special characters in the password percent-encoded"
+            )
+        self._options = _DEFAULTS | given
+        self._password = given.get("password", "")
+        place = ":".join(filter(None, (given.get("host"), given.get("port"))))
+        self.name = f"postgresql://{place}/{given.get('dbname', '')}"
+        self._connection: psycopg.Connection[Row] | None = None
+
+    def query(self, sql: str, *values: object) -> list[Row]:
+        if self._connection is None:
+            conninfo = psycopg.conninfo.make_conninfo(**self._options)
+            self._connection = psycopg.connect(conninfo, autocommit=True, prepare_threshold=None)
+        cursor = self._connection.execute(_placeholders(sql), values or None)
+        while cursor.nextset():
+            pass
+        return cursor.fetchall() if cursor.rownumber is not None else []
+
+    def many(self, columns: str, sql: str, rows: Sequence[Row], *values: object) -> list[Row]:
+        if not rows:
+            return []
+        return self.query(_with_rows(columns, sql), *map(list, zip(*rows, strict=True)), *values)
+
+    def has_tables(self) -> bool:
+        return self.value("SELECT to_regclass('nexrun.meta')") is not None
+
+    def prepare(self) -> None:
+        # Asking first lets a role that owns the schema, and may not create one, get by.
+        if self.value("SELECT to_regnamespace('nexrun')") is None:
+            self.query("CREATE SCHEMA nexrun")
+
+    def size(self) -> int:
+        return int(
+            self.value("SELECT pg_total_relation_size('runs') + pg_total_relation_size('details')")
+        )
+
+    def close(self) -> None:
+        if self._connection is not None:
+            self._connection.close()
+            self._connection = None
+
+    def _begin(self, writing: bool) -> float | None:
+        sql = _TAKE_TURN if writing else _BEGIN
+        was_open = self._connection is not None
+        try:
+            now: float | None = self.value(sql)
+        except psycopg.OperationalError:
+            if not was_open:
+                raise
+            self.close()  # it may only have gone stale while idle
+            now = self.value(sql)
+        return now
+
+    def _explained(self, error: BaseException) -> BaseException:
+        if not isinstance(error, psycopg.Error):
+            return error
+        text = " ".join(str(error).partition("\n")[0].split())
+        if self._password:
+            text = text.replace(self._password, "***").replace(unquote(self._password), "***")
+        # A failure to connect carries no SQLSTATE.
+        refused = re.search("authentication|password|does not exist|permission denied|pg_hba", text)
+        return (Refused if refused else LedgerError)(
+            f"the ledger {self.name} cannot be used: {text}"
+        )
+
+
+@lru_cache(maxsize=256)
+def _placeholders(sql: str) -> bytes:
+    return sql.replace("?", "%s").encode()
+
+
+@lru_cache(maxsize=256)
+def _with_rows(columns: str, sql: str) -> str:
+    names = columns.split()
+    kinds = ("text" if name in _TEXT else "float8" if name in _REAL else "int8" for name in names)
+    arrays = ", ".join(f"?::{kind}[]" for kind in kinds)
+    return f"WITH v({','.join(names)}) AS (SELECT * FROM unnest({arrays})) {sql}"

@@ -1,0 +1,79 @@
+"""One writing transaction, and the rows and news that its steps share."""
+
+from nexrun.ledger.database import Database, Row
+from nexrun.ledger.values import FOLDED, SCHEDULED, TROUBLES, Peer, Record, Trouble
+
+
+class Posting:
+    def __init__(self, db: Database, me: Peer, now: float) -> None:
+        self.db = db
+        self.me = me
+        self.now = int(now)
+        self.next_id: int
+        self.next_id, self.pauses_version = db.query("SELECT next_run, pauses FROM meta")[0]
+        self.first_id = self.next_id
+        self.size = 0  # roughly, the bytes that it adds
+        self.troubles: list[Trouble] = []
+        self.unrun: list[Row] = []
+        self._verdicts: list[tuple[int, int, str, Record | None]] = []
+
+    def new_id(self) -> int:
+        self.next_id += 1
+        return self.next_id - 1
+
+    def judge(self, task: int, trouble: str, reason: str, record: Record | None = None) -> None:
+        self._verdicts.append((task, TROUBLES.index(trouble), reason, record))
+
+    def any_trouble(self) -> bool:
+        return bool(
+            self._verdicts or self.db.query("SELECT 1 FROM tasks WHERE trouble > 0 LIMIT 1")
+        )
+
+    def close(self) -> None:
+        self._merge_unrun()
+        self._weigh_verdicts()
+        if self.next_id != self.first_id:
+            self.db.query("UPDATE meta SET next_run = ?", self.next_id)
+
+    def _merge_unrun(self) -> None:
+        """A skipped or missed row joins the row before it, if that has the same reason."""
+        rounds: list[dict[int, Row]] = []
+        depth: dict[int, int] = {}
+        for id, task in sorted(self.unrun):
+            index = depth[task] = depth.get(task, -1) + 1
+            rounds += [{}] * (index == len(rounds))
+            rounds[index][task] = (id, task)
+        for rows in rounds:
+            merged = self.db.many("id task", _MERGEABLE, list(rows.values()))
+            self.db.many("id gone last_slot count finished", _WIDEN, merged)
+            self.db.many("id", _DELETE, [(row[1],) for row in merged])
+
+    def _weigh_verdicts(self) -> None:
+        keys = [(task,) for task in {verdict[0] for verdict in self._verdicts}]
+        sql = "SELECT tasks.id, name, trouble FROM v CROSS JOIN tasks WHERE tasks.id = v.id"
+        risen = {task for task, rank, _, _ in self._verdicts if rank}
+        rows = self.db.many("id", sql + " AND trouble > 0", [k for k in keys if k[0] not in risen])
+        rows += self.db.many("id", sql, [(task,) for task in risen])
+        names, ranks = {row[0]: row[1] for row in rows}, {row[0]: row[2] for row in rows}
+        changed = {}
+        for task, rank, reason, record in self._verdicts:
+            before = ranks.get(task, 0)
+            if rank > before or (before and not rank):
+                ranks[task] = changed[task] = rank
+                self.troubles.append(Trouble(TROUBLES[rank], names[task], reason, record))
+        sql = "UPDATE tasks SET trouble = v.trouble FROM v WHERE tasks.id = v.id"
+        self.db.many("id trouble", sql, list(changed.items()))
+
+
+_MERGEABLE = f"""
+    SELECT old.id, new.id, new.last_slot, new.count, new.finished
+    FROM v CROSS JOIN runs new CROSS JOIN runs old
+    WHERE new.id = v.id AND old.id = (
+        SELECT id FROM runs WHERE task = v.task AND id < v.id AND kind IN ({SCHEDULED}, {FOLDED})
+        ORDER BY id DESC LIMIT 1)
+    AND old.kind = {SCHEDULED} AND old.outcome = new.outcome AND old.reason = new.reason
+    AND old.last_slot < new.slot AND NOT EXISTS (SELECT 1 FROM details WHERE run = new.id)"""
+_WIDEN = """
+    UPDATE runs SET last_slot = v.last_slot, count = runs.count + v.count, finished = v.finished
+    FROM v WHERE runs.id = v.id"""
+_DELETE = "DELETE FROM runs WHERE id IN (SELECT id FROM v)"

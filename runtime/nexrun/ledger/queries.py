@@ -1,0 +1,126 @@
+"""Reading the ledger."""
+
+import json
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from nexrun.ledger.database import Database
+from nexrun.ledger.schema import FAILED
+from nexrun.ledger.values import MANUAL, SCHEDULED, TROUBLES
+
+
+class Line(NamedTuple):
+    """A row of the history: one run, or `count` slots from `slot` through `last_slot`."""
+
+    id: int
+    task: str
+    zone: str
+    kind: int
+    slot: int
+    last_slot: int
+    count: int  # type: ignore[assignment]
+    started: float | None
+    finished: float | None
+    attempt: int
+    outcome: str
+    reason: str | None
+    host: str
+    daemon: int
+
+
+class Details(NamedTuple):
+    attempts: list[dict[str, Any]]
+    traceback: str
+    output: str
+
+
+_COLUMNS = """runs.id, name, zone, kind, slot, last_slot, count, started, finished, attempt,
+    outcome, reason, host, daemon"""
+
+
+def lines(db: Database, ids: str, *values: object) -> list[Line]:
+    """The rows whose ids a query selects, newest first."""
+    sql = (
+        f"SELECT {_COLUMNS} FROM runs CROSS JOIN tasks WHERE tasks.id = task AND runs.id IN ({ids})"
+    )
+    return sorted(map(Line._make, db.query(sql, *values)), reverse=True)
+
+
+def line(db: Database, id: int) -> Line | None:
+    return next(iter(lines(db, "?", id)), None) if 0 < id < 2**62 else None
+
+
+def names(db: Database) -> list[str]:
+    return [name for (name,) in db.query("SELECT DISTINCT name FROM tasks")]
+
+
+def keys_of(db: Database, name: str) -> list[int]:
+    """A task that runs on every server has one for each host."""
+    return [key for (key,) in db.query("SELECT id FROM tasks WHERE name = ?", name)]
+
+
+def zone_of(db: Database, name: str | None) -> str | None:
+    """The task's zone or, without one, that of the first task."""
+    sql = "SELECT zone FROM tasks WHERE name = ? OR ? ORDER BY id LIMIT 1"
+    found: str | None = db.value(sql, name or "", name is None)
+    return found
+
+
+def newest(
+    db: Database, keys: Sequence[int] | None, limit: int, failed: bool = False
+) -> list[Line]:
+    if failed:  # "+ 0" steers SQLite to the index of failures
+        where, each = FAILED, f"{FAILED} AND task + 0 = ?"
+    else:
+        where, each = "true", "task = ?"
+    sql = "SELECT id FROM runs WHERE {} ORDER BY id DESC LIMIT ?"
+    if keys is None:
+        return lines(db, sql.format(where), limit)
+    found = [row for key in keys for row in lines(db, sql.format(each), key, limit)]
+    return sorted(found, reverse=True)[:limit]
+
+
+def latest_started(db: Database, keys: Sequence[int]) -> Line | None:
+    sql = "SELECT id FROM runs WHERE task = ? AND started IS NOT NULL ORDER BY id DESC LIMIT 1"
+    return max((row for key in keys for row in lines(db, sql, key)), default=None)
+
+
+def latest_of_each(db: Database) -> list[Line]:
+    """For each task, its last row that is settled."""
+    return lines(
+        db,
+        """SELECT (SELECT id FROM runs WHERE task = t.id AND outcome <> 'running'
+                   ORDER BY id DESC LIMIT 1) FROM tasks t""",
+    )
+
+
+def going(db: Database) -> list[Line]:
+    return lines(db, "SELECT id FROM runs WHERE outcome = 'running'")
+
+
+def around(db: Database, key: int, instant: int) -> list[Line]:
+    """The last row that begins at or before the instant, and the row after it."""
+    sql = f"SELECT id FROM runs WHERE task = ? AND slot <= ? AND kind <> {MANUAL} ORDER BY id DESC"
+    before = lines(db, sql + " LIMIT 1", key, instant)
+    sql = (
+        f"SELECT id FROM runs WHERE task = ? AND id > ? AND kind = {SCHEDULED} ORDER BY id LIMIT 1"
+    )
+    return before + lines(db, sql, key, before[0].id if before else 0)
+
+
+def details(db: Database, id: int) -> Details:
+    for attempts, *texts in db.query(
+        "SELECT attempts, traceback, output FROM details WHERE run = ?", id
+    ):
+        return Details(json.loads(attempts), *texts)
+    return Details([], "", "")
+
+
+def troubles(db: Database) -> dict[str, str]:
+    rows = db.query("SELECT name, max(trouble) FROM tasks WHERE trouble > 0 GROUP BY name")
+    return {name: TROUBLES[rank] for name, rank in rows}
+
+
+def last_served(db: Database) -> int | None:
+    found: int | None = db.value("SELECT max(seen) FROM daemons WHERE role <> 'one-off'")
+    return found

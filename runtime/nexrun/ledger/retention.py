@@ -1,0 +1,92 @@
+"""Pruning. Finding what to prune only reads; folding it is a short write. Cursors never move."""
+
+from collections.abc import Sequence
+
+from nexrun.ledger.database import Database
+from nexrun.ledger.values import FOLDED
+from nexrun.schedule.zones import DAY
+
+STEP = 2000
+ROW_SIZE = 170
+_PRUNABLE = f"task = ? AND kind <> {FOLDED} AND outcome <> 'running'"
+
+_SURPLUS = f"""
+    SELECT id FROM runs WHERE {_PRUNABLE} AND outcome = 'succeeded' AND id > ? AND id <= (
+        SELECT id FROM runs WHERE {_PRUNABLE} AND outcome = 'succeeded'
+        ORDER BY id DESC LIMIT 1 OFFSET ?)
+    ORDER BY id LIMIT {STEP}"""
+_AGED = f"""
+    SELECT id FROM runs WHERE {_PRUNABLE} AND outcome <> 'succeeded'
+    AND last_slot < ? AND coalesce(finished, 0) < ? AND id < coalesce(
+        (SELECT id FROM runs WHERE task = ? AND slot >= ? AND started >= ? ORDER BY id LIMIT 1), ?)
+    ORDER BY id LIMIT {STEP}"""
+_TOTALS = f"""
+    SELECT task, outcome, min(runs.id), min(slot), max(last_slot), sum(count), max(finished),
+        max(runs.id)
+    FROM v CROSS JOIN runs WHERE runs.id = v.id AND kind <> {FOLDED} GROUP BY task, outcome"""
+
+
+def task_keys(db: Database, after: int, limit: int) -> list[int]:
+    sql = "SELECT id FROM tasks WHERE id > ? ORDER BY id LIMIT ?"
+    return [key for (key,) in db.query(sql, after, limit)]
+
+
+def expired(db: Database, task: int, now: float) -> list[int]:
+    """The next runs that the task's `keep` settings let go."""
+    runs, days, pruned = db.query(
+        "SELECT keep_runs, keep_days, pruned FROM tasks WHERE id = ?", task
+    )[0]
+    old = int(now - days * DAY)
+    rows = db.query(_SURPLUS, task, pruned, task, runs)
+    rows += db.query(_AGED, task, old, old, task, old, old, 2**62)
+    return [id for (id,) in rows]
+
+
+def usage(db: Database) -> dict[int, int]:
+    """Roughly the bytes that each task takes."""
+    used = {t: n * ROW_SIZE for t, n in db.query("SELECT task, count(*) FROM runs GROUP BY task")}
+    sql = "SELECT task, sum(size) FROM details CROSS JOIN runs WHERE id = run GROUP BY task"
+    for task, size in db.query(sql):
+        used[task] = used.get(task, 0) + int(size)
+    return used
+
+
+def oldest(db: Database, task: int, size: int) -> tuple[list[int], int]:
+    """The task's oldest runs, short of its latest, up to about `size` bytes; and their bytes."""
+    rows = db.query(
+        f"""SELECT id, coalesce(size, 0) FROM runs LEFT JOIN details ON run = id
+            WHERE {_PRUNABLE} ORDER BY id LIMIT {STEP + 1}""",
+        task,
+    )
+    ids, freed = [], 0
+    for id, details in rows[:-1]:
+        if freed < size:
+            ids.append(id)
+            freed += ROW_SIZE + details
+    return ids, freed
+
+
+def fold(db: Database, ids: Sequence[int]) -> None:
+    """Replace runs with one counted row for each task and outcome."""
+    rows = [(id,) for id in ids]
+    totals = db.many("id", _TOTALS, rows)
+    db.many("id", "DELETE FROM details WHERE run IN (SELECT id FROM v)", rows)
+    db.many("id", f"DELETE FROM runs WHERE id IN (SELECT id FROM v) AND kind <> {FOLDED}", rows)
+    for task, outcome, id, first, last, count, finished, newest in totals:
+        sql = f"""
+            SELECT id, slot, last_slot, count FROM runs
+            WHERE task = ? AND id < ? AND outcome = ? AND kind = {FOLDED} ORDER BY id LIMIT 1"""
+        for old, old_first, old_last, old_count in db.query(sql, task, id, outcome):
+            db.query("DELETE FROM runs WHERE id = ?", id := old)
+            first, last, count = min(first, old_first), max(last, old_last), count + old_count
+        db.query(
+            f"""INSERT INTO runs (id, task, kind, slot, last_slot, count, finished, attempt,
+                                  outcome, reason, daemon, host)
+                VALUES (?, ?, {FOLDED}, ?, ?, ?, ?, 0, ?, 'older runs, pruned', 0, '')""",
+            *(id, task, first, last, int(count), finished, outcome),
+        )
+        if outcome == "succeeded":
+            # The next search starts here, but never beyond a run that may yet succeed.
+            sql = "SELECT min(id) FROM runs WHERE outcome = 'running' AND task + 0 = ?"
+            limit = min(newest, (db.value(sql, task) or 2**62) - 1)
+            db.query("UPDATE tasks SET pruned = ? WHERE id = ?", limit, task)

@@ -1,0 +1,105 @@
+"""The ledger in a file of the state folder."""
+
+import sqlite3
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import lru_cache
+from itertools import chain
+
+from nexrun.ledger.database import Database, LedgerError, Row, Unreadable
+from nexrun.system.state import StateFolder
+
+FILE = "ledger.db"
+_MOST_ROWS = 1024
+
+
+class SQLite(Database):
+    shared = False
+    key_type = "INTEGER"
+
+    def __init__(self, state: StateFolder | None, patience: float) -> None:
+        self.name = state / FILE if state else ":memory:"
+        self._state = state
+        self._patience = patience
+        self._connection: sqlite3.Connection | None = None
+
+    def query(self, sql: str, *values: object) -> list[Row]:
+        return self._connected().execute(sql, values).fetchall()
+
+    def many(self, columns: str, sql: str, rows: Sequence[Row], *values: object) -> list[Row]:
+        found, start, execute = [], 0, self._connected().execute
+        while start < len(rows):
+            # Powers of two keep the prepared statements few.
+            size = min(_MOST_ROWS, 1 << (len(rows) - start).bit_length() - 1)
+            flat = (*chain.from_iterable(rows[start : start + size]), *values)
+            found += execute(_with_rows(columns, sql, size), flat).fetchall()
+            start += size
+        return found
+
+    def has_tables(self) -> bool:
+        names = {name for (name,) in self.query("SELECT name FROM sqlite_master")}
+        if names and "meta" not in names:
+            raise self._damaged("it holds another program's tables")
+        return bool(names)
+
+    def verify(self) -> None:
+        if self.size() < 32 * 1024**2 and (found := self.value("PRAGMA quick_check(1)")) != "ok":
+            raise self._damaged(found.splitlines()[-1])
+
+    def size(self) -> int:
+        pages = "pragma_page_count, pragma_freelist_count, pragma_page_size"
+        return int(self.value(f"SELECT (page_count - freelist_count) * page_size FROM {pages}"))
+
+    def close(self) -> None:
+        if self._connection is not None:
+            self._connection.close()
+            self._connection = None
+
+    def _begin(self, writing: bool) -> None:
+        self.query("BEGIN IMMEDIATE" if writing else "BEGIN")
+
+    def _abandon(self) -> None:
+        # Staying open keeps the shared-memory file, which a full disk could not give back.
+        if self._connection is not None:
+            with suppress(sqlite3.Error):
+                self._connection.rollback()
+
+    def _connected(self) -> sqlite3.Connection:
+        if self._connection is None:
+            made = sqlite3.connect(
+                self._state.touch(FILE) if self._state else self.name,
+                timeout=self._patience,
+                isolation_level=None,
+                check_same_thread=False,
+                cached_statements=256,
+            )
+            try:
+                made.executescript(
+                    "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;"
+                    "PRAGMA journal_size_limit = 8388608; PRAGMA temp_store = MEMORY"
+                )
+            except sqlite3.Error:
+                made.close()
+                raise
+            self._connection = made
+        return self._connection
+
+    def _explained(self, error: BaseException) -> BaseException:
+        if not isinstance(error, sqlite3.Error):
+            return error
+        if getattr(error, "sqlite_errorname", "").startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")):
+            return self._damaged(error)
+        return LedgerError(f"the ledger {self.name} cannot be used: {error}")
+
+    def _damaged(self, how: object) -> Unreadable:
+        return Unreadable(
+            f"the ledger {self.name} is damaged ({how}) and was left as it is; restore it from a "
+            "backup, or move it and its -wal and -shm files away to start with an empty history"
+        )
+
+
+@lru_cache(maxsize=256)
+def _with_rows(columns: str, sql: str, count: int) -> str:
+    names = columns.split()
+    row = f"({','.join('?' * len(names))})"
+    return f"WITH v({','.join(names)}) AS (VALUES {','.join([row] * count)}) {sql}"

@@ -1,0 +1,90 @@
+"""Alerts through apprise. The ledger decides what is news, so none repeats after a restart."""
+
+import logging
+from collections.abc import Sequence
+from functools import partial
+from typing import TYPE_CHECKING
+
+from nexrun.engine.events import KINDS, Event, Events
+from nexrun.errors import NexrunError, require_extra
+from nexrun.observers.courier import Courier, with_retries
+from nexrun.text import plural, printable, redact
+
+if TYPE_CHECKING:
+    from apprise import Apprise
+
+_TITLES = {
+    "task_failing": "{} is failing",
+    "task_missed": "{} missed a run",
+    "task_overdue": "{} is overdue",
+    "task_recovered": "{} has recovered",
+    "ledger_down": "the ledger is down",
+    "ledger_up": "the ledger is back",
+}
+# More than this at once, as after downtime, become one message.
+_FLOOD = 10
+_LISTED = 50
+
+
+def receivers(urls: Sequence[str]) -> "list[Apprise]":
+    if not urls:
+        return []
+    require_extra("alerts", "App(alerts=)", "apprise")
+    from apprise import Apprise, AppriseAsset
+
+    # Its messages quote URLs, which are secrets.
+    logging.getLogger("apprise").propagate = False
+    found = []
+    for number, url in enumerate(urls, 1):
+        found.append(receiver := Apprise(asset=AppriseAsset(async_mode=False)))
+        if not receiver.add(url):
+            raise NexrunError(
+                f"alert URL number {number} is not one that apprise knows; write, for instance, "
+                "mailto://USER:PASSWORD@HOST, slack://TOKEN or, for a webhook, jsons://HOST/PATH"
+            )
+    return found
+
+
+def attach(events: Events, urls: Sequence[str], host: str) -> None:
+    for number, receiver in enumerate(receivers(urls), 1):
+        events.listen(_Alerter(receiver, number, host).send, *(k for k in KINDS if k in _TITLES))
+
+
+class _Alerter(Courier[Event]):
+    def __init__(self, receiver: "Apprise", number: int, host: str) -> None:
+        self._name = f"an alert to URL number {number}"
+        super().__init__(self._name, self._alert, 100_000)
+        self._receiver = receiver
+        self._host = host
+
+    def _alert(self, event: Event) -> None:
+        good = event.kind in ("task_recovered", "ledger_up")
+        title, body = _title(event), _body(event)
+        if len(self.queue) >= _FLOOD:
+            events = [event, *self.queue]
+            self.queue.clear()
+            good = all(other.kind == "task_recovered" for other in events)
+            title = plural(len(events), "alert")
+            body = "\n".join(f"{_title(e)}: {e.reason or ''}" for e in events[:_LISTED])
+            body += "\n... and more: see nexrun status" * (len(events) > _LISTED)
+        title = f"nexrun on {self._host}: {title}"
+        notify = partial(self._notify, printable(title), printable(redact(body), "\n"), good)
+        with_retries(self._name, notify, (1, 5, 30, 120))
+
+    def _notify(self, title: str, body: str, good: bool) -> str | None:
+        kind = "success" if good else "failure"
+        sent = self._receiver.notify(body, title, notify_type=kind, body_format="text")
+        return None if sent else "the receiver refused it, or could not be reached"
+
+
+def _title(event: Event) -> str:
+    return _TITLES[event.kind].format(event.task)
+
+
+def _body(event: Event) -> str:
+    if (run := event.run) is None:
+        return f"{_title(event)}: {event.reason}" if event.reason else _title(event)
+    text = (
+        f"Run {run.id} of {event.task}, for {run.scheduled_for:%Y-%m-%d %H:%M:%S %Z}, {run.outcome}"
+    )
+    return f"{text}: {run.reason}\nSee: nexrun schedule:logs {run.id}" if run.reason else text

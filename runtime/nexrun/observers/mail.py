@@ -1,0 +1,51 @@
+"""A crontab line's output goes to its MAILTO, through the machine's sendmail, as with cron."""
+
+import os
+import shutil
+
+from gevent import Timeout
+
+from nexrun.engine.events import Event, Events
+from nexrun.observers.courier import Courier
+from nexrun.runners.process import Pipe, ProcessFailed, run_program
+from nexrun.schedule.work import Shell
+from nexrun.system.logs import log
+from nexrun.text import printable
+
+_PATIENCE = 60.0
+
+
+def sendmail() -> str | None:
+    return shutil.which("sendmail", path=f"{os.environ.get('PATH', '')}:/usr/sbin:/usr/lib")
+
+
+def attach(events: Events) -> None:
+    courier = Courier("mail", _deliver, 1000)
+
+    def finished(event: Event) -> None:
+        run = event.run
+        if run is not None and run.output is not None:
+            work = run.account.task.work
+            if type(work) is Shell and work.mail is not None:
+                courier.send((run.task, work, run.captured()))
+
+    events.listen(finished, "run_finished")
+
+
+def _deliver(item: tuple[str, Shell, str]) -> None:
+    from email.message import EmailMessage
+
+    task, work, output = item
+    if (mail := work.mail) is None or ((program := sendmail()) is None and not mail.asked):
+        return
+    message = EmailMessage()
+    message["From"], message["To"] = mail.sender, mail.to
+    message["Subject"], message["Auto-Submitted"] = printable(mail.subject), "auto-generated"
+    message.set_content(output)
+    argv = (program or "sendmail", "-i", "--", *mail.to.split(","))
+    said: list[str] = []
+    try:
+        with Timeout(_PATIENCE, ProcessFailed("it took too long")):
+            run_program(Shell(argv, stdin=bytes(message), user=work.user), Pipe(said.append))
+    except ProcessFailed as error:
+        log.error("sendmail failed", task=task, error=str(error), output="".join(said)[:500])

@@ -1,0 +1,58 @@
+"""The list of tasks: their definitions, joined with what the ledger knows of them."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
+from typing import NamedTuple
+
+from nexrun.engine.settings import environment
+from nexrun.ledger import queries
+from nexrun.ledger.queries import Line
+from nexrun.ledger.values import Pause, pause_of
+from nexrun.operations.reports import Json, Reports, line_as_json
+from nexrun.schedule.english import describe
+from nexrun.schedule.task import Task
+from nexrun.schedule.times import iso
+
+
+class Standing(NamedTuple):
+    """Where every task stands."""
+
+    now: int
+    pauses: Mapping[str, Pause] = {}
+    troubles: Mapping[str, str] = {}
+    going: Mapping[str, int] = {}
+    last: Mapping[str, Line] = {}
+
+    def state(self, task: Task) -> str:
+        if not task.runs_in(environment()):
+            return "disabled"
+        if self.pauses and pause_of(self.pauses, task.name, self.now):
+            return "paused"
+        return "running" if task.name in self.going else self.troubles.get(task.name, "active")
+
+
+def standing(reports: Reports) -> Standing:
+    last = {line.task: line for line in reversed(queries.latest_of_each(reports.db))}
+    going = Counter(line.task for line in reports.going())
+    return Standing(reports.now, reports.pauses(), queries.troubles(reports.db), going, last)
+
+
+def rows(tasks: Iterable[Task], standing: Standing, after: int, count: int) -> Iterator[Json]:
+    shared: dict[int, tuple[str, str, list[str | None]]] = {}
+    for task in tasks:
+        if (timing := shared.get(id(task.timing))) is None:
+            slots = [iso(slot, task.zone) for slot in islice(task.trigger.slots(after), count)]
+            timing = shared[id(task.timing)] = (describe(task.timing), str(task.zone), slots)
+        state, last = standing.state(task), standing.last.get(task.name)
+        if state == "active" and not timing[2] and task.timing.frequency.start is None:
+            state = "finished"
+        yield {
+            "name": task.name,
+            "schedule": timing[0],
+            "timezone": timing[1],
+            "next": [] if state == "disabled" else timing[2],
+            "state": state,
+            "last": last and line_as_json(last),
+            "description": task.policy.description,
+        }

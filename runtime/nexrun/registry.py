@@ -1,0 +1,171 @@
+"""What an app declares: its settings, tasks, commands and hooks."""
+
+from collections.abc import Callable, Iterable, Sequence
+from datetime import tzinfo
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+
+import click
+
+from nexrun.cache import Cache
+from nexrun.engine.settings import Limits
+from nexrun.errors import NexrunError, ScheduleError
+from nexrun.runners.command import misuse
+from nexrun.schedule.builder import Schedule, collect
+from nexrun.schedule.callables import check_callable, misfit
+from nexrun.schedule.task import Task
+from nexrun.schedule.words import parse_http_url
+from nexrun.schedule.work import Command
+from nexrun.schedule.zones import parse_zone
+from nexrun.settings import parse_count, parse_size, setting
+from nexrun.system.state import StateFolder, ambient_folder
+from nexrun.text import did_you_mean, plural, quoted
+
+if TYPE_CHECKING:
+    from nexrun.engine.events import Event
+
+F = TypeVar("F", bound=Callable[..., object])
+
+BUILT_IN = (
+    *("serve", "init", "check", "status", "top", "dashboard", "reload", "timer:list"),
+    *(f"schedule:{word}" for word in ("list", "history", "logs", "why", "run", "simulate")),
+    *("schedule:pause", "schedule:resume", "schedule:kill", "systemd:unit"),
+)
+
+
+class Live(Protocol):
+    """The running daemon, to which changes apply at once."""
+
+    def add(self, tasks: Sequence[Task]) -> None: ...
+    def remove(self, name: str) -> None: ...
+
+
+class Registry:
+    def __init__(
+        self,
+        *,
+        timezone: str | tzinfo | None = None,
+        alerts: Iterable[str] | str | None = None,
+        heartbeat: str | None = None,
+        max_runs: int | None = None,
+        max_processes: int | None = None,
+        max_copies: int | None = None,
+        cache_size: int | str | None = None,
+        ledger_size: int | str | None = None,
+    ) -> None:
+        """Each setting that is left out is read from its NEXRUN_* variable."""
+        try:
+            self.timezone: tzinfo | None = setting("timezone", timezone, parse_zone, None)
+        except NexrunError as error:
+            raise ScheduleError(str(error)) from None
+        self.alerts: list[str] = setting("alerts", alerts, _urls, [])
+        self.heartbeat: str | None = setting("heartbeat", heartbeat, parse_http_url, None)
+        usual = Limits()
+        self.limits = Limits(
+            setting("max_runs", max_runs, parse_count, usual.max_runs),
+            setting("max_processes", max_processes, parse_count, usual.max_processes),
+            setting("max_copies", max_copies, parse_count, usual.max_copies),
+            setting("ledger_size", ledger_size, parse_size, usual.ledger_size),
+        )
+        self.state: StateFolder | None = ambient_folder()
+        self.cache = Cache(
+            lambda: self.state, setting("cache_size", cache_size, parse_size, 64 << 20)
+        )
+        self.tasks: dict[str, Task] = {}
+        self.commands: dict[str, click.Command] = {"cache:clear": self._cache_clear()}
+        self.in_daemon: set[str] = set()
+        self.start_hooks: list[Callable[[], object]] = []
+        self.stop_hooks: list[Callable[[], object]] = []
+        self.event_hooks: list[Callable[[Event], object]] = []
+        self.live: Live | None = None
+        self._declared: set[str] = set()
+
+    def schedule(self, define: Callable[[Schedule], object]) -> Callable[[Schedule], object]:
+        """Hand `define` a Schedule. In a running daemon, its tasks replace those of their names."""
+        tasks = collect(_hook(define, 1, "@app.schedule"), self.timezone)
+        if self.live is not None:
+            self.check_commands(tasks)
+            self.live.add(tasks)
+        elif twin := next((task for task in tasks if task.name in self.tasks), None):
+            raise twin.mistake(
+                f"the task at {self.tasks[twin.name].origin} has the same name; "
+                "tell them apart with .name()"
+            )
+        self.tasks.update({task.name: task for task in tasks})
+        return define
+
+    def unschedule(self, name: str) -> bool:
+        """Remove a task, and say whether there was one. Its runs go on to their end."""
+        if self.live is not None:
+            self.live.remove(name)
+        return self.tasks.pop(name, None) is not None
+
+    def command(
+        self, name: str, *, in_daemon: bool = False, **options: Any
+    ) -> Callable[[Callable[..., object]], click.Command]:
+        """Register a function, or a finished click command, as `nexrun NAME`."""
+        if not isinstance(name, str) or not name or name[0] == "-" or len(name.split()) != 1:
+            raise NexrunError(
+                f'a command needs a one-word name, such as "db:seed", not {quoted(name)}'
+            )
+        if name in BUILT_IN or name in self._declared:
+            owner = "nexrun itself" if name in BUILT_IN else "another of the app's commands"
+            raise NexrunError(f"the command name {name!r} is taken by {owner}; choose another")
+
+        def register(fn: Callable[..., object]) -> click.Command:
+            made = fn if isinstance(fn, click.Command) else click.command(name, **options)(fn)
+            self.commands[name] = made
+            self._declared.add(name)
+            if in_daemon:
+                self.in_daemon.add(name)
+            return made
+
+        return register
+
+    def on_start(self, fn: F) -> F:
+        """Call `fn` in each new worker, before its tasks are scheduled."""
+        self.start_hooks.append(_hook(fn, 0, "@app.on_start"))
+        return fn
+
+    def on_stop(self, fn: F) -> F:
+        """Call `fn` when a worker's last run has ended."""
+        self.stop_hooks.append(_hook(fn, 0, "@app.on_stop"))
+        return fn
+
+    def on_event(self, fn: F) -> F:
+        """Call `fn(event)` for each event, in order, apart from the runs."""
+        self.event_hooks.append(_hook(fn, 1, "@app.on_event"))
+        return fn
+
+    def check_commands(self, tasks: Iterable[Task]) -> None:
+        """This waits for the end of loading, since a command may be defined below its task."""
+        for task in tasks:
+            if type(task.work) is Command:
+                name, argv = task.work.argv[0], task.work.argv
+                if name not in self.commands:
+                    mend = did_you_mean(name, self.commands) or " Define it with @app.command."
+                    raise task.mistake(f"the app has no command {quoted(name)}.{mend}")
+                if problem := misuse(self.commands[name], argv):
+                    raise task.mistake(f"{problem} (see nexrun {name} --help)")
+
+    def _cache_clear(self) -> click.Command:
+        @click.command("cache:clear")
+        def cache_clear() -> None:
+            """Empty the app's cache."""
+            count = plural(self.cache.clear(), "entry", "entries")
+            click.echo(f"Cleared {count} from the cache in {self.state or 'memory'}")
+
+        return cache_clear
+
+
+def _urls(given: Iterable[str] | str) -> list[str]:
+    return given.split() if isinstance(given, str) else [str(url).strip() for url in given]
+
+
+def _hook(fn: F, count: int, what: str) -> F:
+    try:
+        check_callable(fn)
+    except ValueError as error:
+        raise NexrunError(f"{what}: {error}") from None
+    if problem := misfit(fn, count):
+        raise NexrunError(f"{what} calls its function with {plural(count, 'argument')} ({problem})")
+    return fn

@@ -1,0 +1,1 @@
+"""Running users' code, in a greenlet or a process, and ending it when its time is up."""

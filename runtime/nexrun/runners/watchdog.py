@@ -1,0 +1,170 @@
+"""Watches code that holds the loop. No hub timer can fire then, so it works by a kernel signal."""
+
+import os
+import signal
+import sysconfig
+import time
+from math import inf
+from types import FrameType
+from typing import Any
+
+import gevent
+from greenlet import getcurrent, greenlet, settrace
+
+from nexrun import aio
+from nexrun.ledger.orders import KILLED
+from nexrun.runners.command import invoke
+from nexrun.runners.guard import Guard, cancel, guarded, park_forever, set_aside
+from nexrun.runners.run import Run, active_run
+from nexrun.schedule.durations import brief
+from nexrun.system.libc import SignalTimer
+from nexrun.system.logs import log
+from nexrun.system.tracebacks import PACKAGE, stack_text, users_frames
+from nexrun.system.vitals import DEADLINE, HELD_SINCE, HOLDER, KILL, NAME, Vitals
+
+_LOOK = 0.05
+_LOOK_AGAIN = 0.0005
+_LONG_HOLD = 0.25
+_QUIET = 60.0
+_INSIST = 1.0
+
+_STDLIB = sysconfig.get_path("stdlib") + os.sep
+# Raising anywhere under these can leave one of their locks held.
+_DELICATE = (
+    PACKAGE,
+    os.path.dirname(gevent.__file__) + os.sep,
+    "<frozen importlib",
+    *(_STDLIB + name for name in ("logging" + os.sep, "threading.py", "queue.py")),
+)
+# These call users' code, which is fair game; their own lines are not.
+_DELICATE_ITSELF = _DELICATE + tuple(
+    _STDLIB + name for name in ("contextlib.py", "asyncio", "concurrent", "weakref.py")
+)
+
+
+class Watchdog:
+    def __init__(self, vitals: Vitals) -> None:
+        self.cancel_at = inf
+        """From then on, the daemon is stopping: whatever run holds the loop is cancelled."""
+        self._vitals = vitals
+        self._timer = SignalTimer()
+        self._armed = False
+        self._warned: dict[str, float] = {}
+        self._reported = 0.0
+
+    def start(self) -> None:
+        signal.signal(SignalTimer.number, self._look)
+        signal.siginterrupt(SignalTimer.number, False)
+        aio.separate_loops()
+        self._tracer = settrace(None)
+        settrace(self._make_tracer())
+        Guard.park_soon = lambda: self._look_in(0.00005)
+        os.register_at_fork(after_in_child=lambda: settrace(None))
+
+    def stop(self) -> None:
+        if Guard.announce is None:
+            return
+        settrace(self._tracer)
+        Guard.park_soon = Guard.announce = None
+        self._timer.set(0)
+        self._vitals.numbers[HELD_SINCE] = 0
+        signal.signal(SignalTimer.number, signal.SIG_IGN)
+
+    def _make_tracer(self) -> Any:
+        hub, now, before = gevent.get_hub(), time.monotonic, self._tracer
+        numbers, page, running = self._vitals.numbers, self._vitals.page, active_run.get
+
+        def switched(event: Any, pair: tuple[greenlet, greenlet]) -> None:
+            if pair[1] is hub:
+                numbers[HELD_SINCE] = 0.0
+            else:
+                numbers[HELD_SINCE] = now()
+                if (run := running()) is None:
+                    numbers[HOLDER] = 0.0
+                else:
+                    announce(run)
+                if not self._armed:
+                    self._look_in(_LOOK)
+            if before is not None:
+                before(event, pair)
+
+        def announce(run: Run) -> None:
+            name = run.account.task.name.encode() + b"\0"
+            page[NAME : NAME + len(name)] = name
+            numbers[HOLDER] = run.id
+            numbers[DEADLINE] = inf if run.guard is None else run.guard.deadline
+
+        Guard.announce = announce
+        return switched
+
+    def _look_in(self, seconds: float) -> None:
+        self._armed = True
+        self._timer.set(seconds)
+
+    def _look(self, _: int, frame: FrameType | None) -> None:
+        self._armed = False
+        since, now, current = self._vitals.numbers[HELD_SINCE], time.monotonic(), getcurrent()
+        if not since or frame is None:
+            return
+        self._look_in(_LOOK)
+        if current in set_aside:
+            if _is_safe(frame, insist=True):
+                park_forever()
+            self._look_in(0.00005)
+            return
+        run = active_run.get()
+        if now - since > _LONG_HOLD and since != self._reported:
+            self._warn(run, frame, since, now)
+        if run is not None and run.guard is not None:
+            self._enforce(run, run.guard, frame, now, now - since)
+
+    def _enforce(self, run: Run, guard: Guard, frame: FrameType, now: float, held: float) -> None:
+        killed = self._vitals.numbers[KILL] == run.id
+        wanted = guard.error is None and (killed or now >= self.cancel_at)
+        is_victim = getcurrent() is guard.victim()
+        # A greenlet that the run started gets its share only if it keeps the loop from the hub.
+        if not wanted and (now < guard.due or not (is_victim or held > _LOOK)):
+            self._look_in(max(_LOOK_AGAIN, min(_LOOK, guard.due - now)))
+        elif not _is_safe(frame, insist=now - min(guard.due, self.cancel_at) > _INSIST):
+            self._look_in(_LOOK_AGAIN)
+        else:
+            if wanted:
+                cancel(run, KILLED if killed else "the daemon stopped")
+            if not is_victim:
+                raise gevent.GreenletExit
+            if guard.exhausted and getcurrent() is guard.greenlet:
+                guard.give_up(stack_text(frame))
+                park_forever()
+            raise guard.next_error()
+
+    def _warn(self, run: Run | None, frame: FrameType, since: float, now: float) -> None:
+        place = users_frames(frame)[0]
+        culprit = run.task if run else place.f_code.co_qualname
+        self._reported = since
+        if now - self._warned.get(culprit, -inf) < _QUIET:
+            return
+        if len(self._warned) > 1000:
+            self._warned.clear()
+        self._warned[culprit] = now
+        log.warning(
+            f"the loop is held, which delays every other task and timer, for {brief(now - since)}",
+            **({"task": culprit, "run": run.id} if run else {"callback": culprit}),
+            at=f"{place.f_code.co_filename}:{place.f_lineno}",
+            mend="give this work to a task with .isolated()",
+        )
+
+
+def _is_safe(frame: FrameType, insist: bool) -> bool:
+    """Whether raising here leaves no lock held. Insisting overlooks all but the innermost frame."""
+    if frame.f_code.co_filename.startswith(_DELICATE_ITSELF):
+        return False
+    outer: FrameType | None = frame
+    while outer is not None and not insist and outer.f_code not in ENTRIES:
+        if outer.f_code.co_filename.startswith(_DELICATE):
+            return False
+        outer = outer.f_back
+    return True
+
+
+ENTRIES = {guarded.__code__, invoke.__code__, aio.ENTRY}
+"""Where nexrun calls users' code."""

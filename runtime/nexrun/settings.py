@@ -1,0 +1,40 @@
+"""Settings: an argument if one is given, else a NEXRUN_* variable, else a default."""
+
+import os
+import re
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from nexrun.errors import NexrunError
+from nexrun.text import quoted
+
+T = TypeVar("T")
+
+_SIZE = re.compile(r"(\d{1,15}(?:\.\d{1,9})?) ?(?:([kmgt])i?)?b?", re.ASCII)
+
+
+def setting(name: str, given: object, parse: Callable[[Any], T], default: T) -> T:
+    source = f"App({name}=)"
+    if given is None:
+        source = f"NEXRUN_{name.upper()}"
+        if not (given := os.environ.get(source, "").strip()):
+            return default
+    try:
+        return parse(given)
+    except ValueError as error:
+        raise NexrunError(f"{source}: {error}") from None
+
+
+def parse_count(value: object) -> int:
+    if not re.fullmatch(r"0*[1-9]\d{0,8}", str(value), re.ASCII):
+        raise ValueError(f"{quoted(value)} is not a whole number from 1 up")
+    return int(str(value))
+
+
+def parse_size(value: object) -> int:
+    """Bytes. K, M, G and T are powers of 1024, as in systemd."""
+    found = _SIZE.fullmatch(str(value).strip().lower())
+    size = found and int(float(found[1]) * 1024 ** " kmgt".index(found[2] or " "))
+    if not size or size < 64 * 1024:
+        raise ValueError(f'{quoted(value)} is not a size of 64K or more; write "512M" or "2G"')
+    return size

@@ -1,0 +1,146 @@
+"""The state folder: where it is, and files in it that only its owner can open."""
+
+import os
+import sys
+from contextlib import suppress
+from functools import cached_property
+from types import FrameType
+from typing import TYPE_CHECKING
+
+from nexrun.errors import NexrunError
+
+if TYPE_CHECKING:
+    from nexrun.system.hostlocks import HostLocks
+
+
+def default_folder(app_file: str | None) -> str:
+    if app_file is not None:
+        return os.path.join(os.path.dirname(app_file), ".nexrun")
+    home = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+    return os.path.join(home, "nexrun")
+
+
+def ambient_folder() -> "StateFolder":
+    """For an app that is being made: the folder that the CLI chose, or would choose for it."""
+    if chosen := StateFolder.chosen:
+        return chosen
+    if path := os.environ.get("NEXRUN_STATE_DIR"):
+        return StateFolder(path)
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_globals.get("__name__", "").startswith("nexrun."):
+        frame = frame.f_back
+    file = frame and frame.f_globals.get("__file__")
+    return StateFolder(default_folder(os.path.abspath(file) if file else None))
+
+
+def boot_id() -> str:
+    with suppress(OSError), open("/proc/sys/kernel/random/boot_id") as file:
+        return file.read().strip()
+    return ""
+
+
+class StateFolder:
+    chosen: "StateFolder | None" = None
+
+    def __init__(self, path: str) -> None:
+        self.path = os.path.abspath(os.path.expanduser(path))
+
+    def __str__(self) -> str:
+        return self.path
+
+    def __truediv__(self, name: str) -> str:
+        return os.path.join(self.path, name)
+
+    def create(self) -> None:
+        try:
+            if not os.path.isdir(self.path):
+                os.makedirs(self.path, 0o700, exist_ok=True)
+                _hand_over(self.path, os.path.dirname(self.path))
+                with suppress(OSError), open(self / ".gitignore", "x") as ignore:
+                    ignore.write("*\n")
+        except OSError as error:
+            raise self.unusable(error) from None
+
+    def unusable(self, error: OSError) -> NexrunError:
+        return NexrunError(
+            f"cannot use the state folder {self} ({error.strerror}); run as the user who owns it, "
+            "make it writable, or choose another with --state-dir"
+        )
+
+    def open(self, name: str) -> int:
+        """A file for reading and writing, made if need be."""
+        self.create()
+        try:
+            fd = os.open(self / name, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+        except OSError as error:
+            raise self.unusable(error) from None
+        if os.fstat(fd).st_nlink == 1:
+            self.hand_over(name)
+        return fd
+
+    def touch(self, name: str) -> str:
+        """The path of a file for SQLite. Closing one that exists would free SQLite's locks."""
+        if not os.path.exists(self / name):
+            os.close(self.open(name))
+        return self / name
+
+    def has(self, name: str) -> bool:
+        try:
+            os.stat(self / name)
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+        except OSError as error:
+            raise self.unusable(error) from None
+        return True
+
+    def hand_over(self, name: str) -> None:
+        _hand_over(self / name, self.path)
+
+    def read(self, name: str) -> str:
+        try:
+            with open(self / name, encoding="utf-8") as file:
+                return file.read().strip()
+        except (FileNotFoundError, NotADirectoryError):
+            return ""
+        except OSError as error:
+            raise self.unusable(error) from None
+
+    def write(self, name: str, text: str) -> None:
+        if self.read(name) != text:
+            draft = f"{name}.{os.getpid()}"
+            try:
+                with open(self.open(draft), "w", encoding="utf-8") as file:
+                    file.write(text)
+                    file.flush()
+                    os.fsync(file.fileno())
+                os.replace(self / draft, self / name)
+            except OSError as error:
+                raise self.unusable(error) from None
+
+    def secret(self, name: str) -> str:
+        """A random token, which stays the same once it is made."""
+        if not self.read(name):
+            self.write(name, os.urandom(24).hex())
+        return self.read(name)
+
+    def host(self) -> str:
+        """This host's name in the ledger."""
+        if named := os.environ.get("NEXRUN_HOST", "").strip():
+            return named
+        if not self.read("host"):
+            self.write("host", f"{os.uname().nodename.partition('.')[0]}-{os.urandom(3).hex()}")
+        return self.read("host")
+
+    @cached_property
+    def locks(self) -> "HostLocks":
+        from nexrun.system.hostlocks import HostLocks
+
+        return HostLocks(self.open("locks"))
+
+
+def _hand_over(path: str, like: str) -> None:
+    """What root makes belongs to the owner of the folder around it, who may be the service."""
+    if os.geteuid() == 0:
+        owner = os.stat(like)
+        with suppress(OSError):
+            os.chown(path, owner.st_uid, owner.st_gid, follow_symlinks=False)

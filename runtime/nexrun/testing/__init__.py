@@ -1,0 +1,5 @@
+"""Testing a schedule without waiting: the real engine, on a virtual clock."""
+
+from nexrun.testing.simulation import SimulatedRun, Simulation, simulate
+
+__all__ = ["SimulatedRun", "Simulation", "simulate"]

@@ -1,0 +1,193 @@
+"""`simulate`."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import datetime
+from itertools import count
+from typing import NamedTuple
+
+from nexrun import aio, timers
+from nexrun.engine.engine import Engine
+from nexrun.errors import NexrunError
+from nexrun.ledger import queries
+from nexrun.ledger.database import connect
+from nexrun.ledger.lane import InlineLane
+from nexrun.ledger.queries import Line
+from nexrun.ledger.values import Peer
+from nexrun.operations.reports import pick
+from nexrun.registry import Registry
+from nexrun.runners.isolated import Isolation
+from nexrun.runners.run import Run
+from nexrun.schedule.durations import Duration, parse_duration
+from nexrun.schedule.task import Task
+from nexrun.schedule.times import Moment, first_instant, parse_moment
+from nexrun.schedule.zones import machine_zone, stored_zone, to_datetime
+from nexrun.testing.stand_ins import Fake, LazyJournal, Understudy
+from nexrun.timers.registry import Timers
+from nexrun.timers.virtual import VirtualClock
+
+Failure = bool | int | BaseException | type[BaseException]
+
+
+class SimulatedRun(NamedTuple):
+    """A row of the ledger, with the fields of `schedule:history`."""
+
+    id: int
+    task: str
+    scheduled_for: datetime
+    started_at: datetime | None
+    finished_at: datetime | None
+    attempt: int
+    outcome: str
+    reason: str | None
+    count: int  # type: ignore[assignment]
+
+
+class Simulation:
+    def __init__(self, app: Registry, start: float, execute: bool) -> None:
+        self.clock = VirtualClock(start)
+        self._app = app
+        self._execute = execute
+        self._db = connect("", None)
+        self._fakes: dict[str, Fake] = {}
+        self._daemons = count(1)
+        self._engine: Engine | None = None
+
+    @property
+    def now(self) -> datetime:
+        return to_datetime(self.clock.wall(), self._app.timezone or machine_zone())
+
+    @property
+    def engine(self) -> Engine:
+        """It starts on first use, so that fakes can be set before `at_start` tasks run."""
+        return self._engine or self._boot()
+
+    def advance(self, duration: Duration) -> None:
+        """Let time pass. A slot at the very end is included."""
+        self.engine.heartbeat.check_clock()
+        self.clock.advance(parse_duration(duration) if duration else 0)
+
+    def downtime(self, duration: Duration) -> None:
+        """The daemon dies now, and starts again after `duration`."""
+        self._crash()
+        self.clock.stall(parse_duration(duration))
+        self._boot()
+
+    def fake(self, task: str, takes: Duration = 0, fails: Failure = False) -> None:
+        """Stand in for a task's work. `fails`: always, the next so many attempts, or with this."""
+        failures = count()
+
+        def error(_: Run) -> BaseException | None:
+            if isinstance(fails, int):
+                failing = fails is True or next(failures) < fails
+                return RuntimeError("a simulated failure") if failing else None
+            return fails() if isinstance(fails, type) else fails
+
+        self._fakes[self._name(task)] = Fake(parse_duration(takes) if takes else 0, error)
+
+    def runs(self, task: str | None = None, outcome: str | None = None) -> list[SimulatedRun]:
+        """What became of the slots so far, oldest first, skipped and missed ones included."""
+        return [_as_run(line) for line in self.lines(task) if outcome in (None, line.outcome)]
+
+    def lines(self, task: str | None = None) -> list[Line]:
+        self._record()
+        keys = None if task is None else queries.keys_of(self._db, self._name(task))
+        return queries.newest(self._db, keys, 2**62)[::-1]
+
+    def add(self, tasks: Sequence[Task]) -> None:
+        if self._engine is not None and self._engine.scheduling:
+            self._engine.add(tasks)
+
+    def remove(self, name: str) -> None:
+        if self._engine is not None:
+            self._engine.remove(name)
+
+    def close(self) -> None:
+        """The ledger stays, so that `runs` can be read after the `with` block."""
+        if self._engine is not None:
+            self._crash()
+
+    def _name(self, task: str) -> str:
+        known = queries.names(self._db) if self._engine else []
+        return pick(task, {*self._app.tasks, *known}, "the app")
+
+    def _boot(self) -> Engine:
+        app, clock = self._app, self.clock
+        me = Peer(next(self._daemons), "simulation", "", 0, "serve", int(clock.wall()))
+        ledger = (self._db, InlineLane())
+        self._journal = LazyJournal(clock, me, ledger, ledger, None)
+        isolation = Isolation(None, "", {})
+        engine = Engine(
+            clock, self._journal, None, app.limits, app.commands, isolation, None, Understudy
+        )
+        assert isinstance(engine.executor, Understudy)
+        engine.executor.execute, engine.executor.fakes = self._execute, self._fakes
+        self._engine = engine
+        for hook in app.start_hooks if self._execute else ():
+            aio.call(hook)
+        self._in_greenlet(lambda: engine.start(list(app.tasks.values()), fresh=True))
+        engine.upkeep.stop()  # a simulation keeps every run
+        return engine
+
+    def _in_greenlet(self, fn: Callable[[], object]) -> None:
+        self.clock.spawn(fn)
+        self.clock.advance(0)
+
+    def _record(self) -> None:
+        for run in self.engine.executor.runs:
+            self._journal.progress(run)
+        self._journal.flush()
+
+    def _crash(self) -> None:
+        self._record()
+        engine, self._journal.dead = self.engine, True
+        assert isinstance(engine.executor, Understudy)
+        engine.executor.execute = False
+        engine.retire()
+        engine.cancel_runs("the simulated daemon died")
+        timers.clear_all()
+        self.clock.advance(0)
+
+
+@contextmanager
+def simulate(
+    app: Registry, start: Moment | None = None, execute: bool = False
+) -> Iterator[Simulation]:
+    """Run `app` from `start`, in its zone. Only with `execute` do its jobs and hooks run."""
+    if app.live is not None:
+        raise NexrunError("an app that is running cannot be simulated")
+    app.check_commands(app.tasks.values())
+    zone = app.timezone or machine_zone()
+    instant = int(time.time() * 1000) if start is None else first_instant(parse_moment(start), zone)
+    simulation = Simulation(app, instant, execute)
+    clock, state, tasks = simulation.clock, app.state, dict(app.tasks)
+    real_timers = timers.use(Timers(lambda: clock, clock.monotonic))
+    app.live, app.state = simulation, None
+    app.cache.clear()
+    try:
+        yield simulation
+    finally:
+        simulation.close()
+        timers.use(real_timers)
+        app.live, app.state, app.tasks = None, state, tasks
+
+
+def _as_run(line: Line) -> SimulatedRun:
+    zone = stored_zone(line.zone)
+    started, finished = (
+        to_datetime(instant, zone) if instant and line.started else None
+        for instant in (line.started, line.finished)
+    )
+    slot = to_datetime(line.slot, zone)
+    return SimulatedRun(
+        line.id,
+        line.task,
+        slot,
+        started,
+        finished,
+        line.attempt,
+        line.outcome,
+        line.reason,
+        line.count,
+    )

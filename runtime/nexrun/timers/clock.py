@@ -1,0 +1,87 @@
+"""The one clock: all of the engine's reading of time, waiting and starting of greenlets."""
+
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable
+from math import inf
+from typing import Any
+
+from greenlet import getcurrent, greenlet
+
+from nexrun.timers.queue import TimerQueue
+
+
+class Clock(ABC):
+    """Its callbacks run in `home`, the greenlet to which all others return, and never wait."""
+
+    home: greenlet
+    monotonic: Callable[[], float]
+    skew = 0.0
+    """Milliseconds added to the machine's wall time, so that a fleet agrees on it."""
+
+    def __init__(self) -> None:
+        self._queue = TimerQueue(self._stir)
+        self._ready: deque[tuple[Callable[..., Any], tuple[Any, ...]]] = deque()
+
+    @abstractmethod
+    def wall(self) -> float:
+        """Milliseconds since the epoch."""
+
+    @abstractmethod
+    def _stir(self) -> None:
+        """There is work earlier than planned."""
+
+    def call_at(self, moment: float, fn: Callable[..., Any], *args: Any) -> int:
+        return self._queue.add(moment, fn, args)
+
+    def call_later(self, seconds: float, fn: Callable[..., Any], *args: Any) -> int:
+        return self._queue.add(self.monotonic() + seconds, fn, args)
+
+    def cancel(self, timer: int) -> None:
+        queue = self._queue
+        if queue.live.pop(timer, None) and not queue.live:
+            self._stir()
+
+    def soon(self, fn: Callable[..., Any], *args: Any) -> None:
+        """Call `fn` after everything else that is ready."""
+        self._ready.append((fn, args))
+        if self._queue.armed > -inf:
+            self._stir()
+
+    def spawn(self, fn: Callable[..., Any], *args: Any) -> None:
+        self.soon(greenlet(fn, self.home).switch, *args)
+
+    def sleep(self, seconds: float) -> None:
+        Waiter(self).wait(seconds)
+
+
+class Waiter:
+    """One greenlet waits on it, once."""
+
+    __slots__ = ("_clock", "_greenlet", "woken")
+
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
+        self._greenlet: greenlet | None = None
+        self.woken = False
+
+    def wait(self, seconds: float = inf) -> bool:
+        """Whether it was woken in time."""
+        if not self.woken:
+            clock = self._clock
+            timer = clock.call_later(seconds, self._resume) if seconds < inf else 0
+            self._greenlet = getcurrent()
+            try:
+                clock.home.switch()
+            finally:
+                self._greenlet = None
+                clock.cancel(timer)
+        return self.woken
+
+    def wake(self) -> None:
+        self.woken = True
+        self._clock.soon(self._resume)
+
+    def _resume(self) -> None:
+        if self._greenlet is not None:
+            self._greenlet.switch()

@@ -1,0 +1,86 @@
+"""The clock on gevent's hub."""
+
+import os
+import sys
+import time
+from functools import cache
+from math import inf
+from typing import Any
+
+from gevent import get_hub
+
+from nexrun.system.libc import LINUX, TimerFile
+from nexrun.timers.clock import Clock
+
+# A burst of work gives way this often, to timers and to I/O.
+_SLICE = 0.002
+
+
+class RealClock(Clock):
+    """One watcher serves every timer: on Linux a timerfd, as hub timers are only good to 1 ms."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.monotonic = time.monotonic
+        self._hub: Any = get_hub()
+        self.home = self._hub
+        self._file = TimerFile() if LINUX else None
+        self._watcher: Any = self._hub.loop.io(self._file.fd, 1) if self._file else None
+
+    def wall(self) -> float:
+        return time.time() * 1000 + self.skew
+
+    def _stir(self) -> None:
+        if self._queue.armed > -inf:
+            self._queue.armed = -inf
+            self._hub.loop.run_callback(self._turn)
+
+    def _turn(self) -> None:
+        queue, ready, monotonic = self._queue, self._ready, self.monotonic
+        queue.armed = -inf
+        try:
+            for _, _, fn, args in queue.take_due(monotonic()):
+                fn(*args)
+            enough = monotonic() + _SLICE
+            while ready:
+                fn, args = ready.popleft()
+                fn(*args)
+                if monotonic() > enough:
+                    break
+        except Exception:
+            self._hub.handle_error(self, *sys.exc_info())
+        finally:
+            self._arm(0.0 if ready else queue.next_due())
+
+    def _arm(self, moment: float) -> None:
+        self._queue.armed = moment if moment else -inf
+        if self._watcher is not None and (moment == inf or self._file is None):
+            self._watcher.stop()  # an idle clock lets the program end
+        if moment == inf:
+            return
+        if self._file is None:
+            self._watcher = self._hub.loop.timer(max(0.0, moment - self.monotonic()))
+            self._watcher.start(self._turn, update=True)
+        elif self._watcher is not None:
+            self._file.set(moment)
+            if not self._watcher.active:
+                self._watcher.start(self._turn)
+
+
+@cache
+def real_clock() -> RealClock:
+    return RealClock()
+
+
+def _forget_in_child() -> None:
+    """A forked child shares the parent's timerfd, and must not fire the parent's timers."""
+    if real_clock.cache_info().currsize:
+        clock = real_clock()
+        clock._queue.clear()
+        clock._ready.clear()
+        clock._arm(inf)
+        clock._queue.on_earlier = clock._stir = lambda: None  # type: ignore[method-assign]
+        real_clock.cache_clear()
+
+
+os.register_at_fork(after_in_child=_forget_in_child)
