@@ -1,6 +1,9 @@
+from importlib.util import find_spec
+
 import pytest
 
-from tests.harness import Site
+from tests.harness import Site, need
+from tests.postgres import Server, binaries
 
 
 @pytest.fixture
@@ -20,3 +23,16 @@ def sites(tmp_path):
 @pytest.fixture
 def site(sites):
     return sites("site")
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    need(binaries() and find_spec("psycopg"), "PostgreSQL's server binaries, and psycopg")
+    with Server("fsync=off") as server:
+        yield server
+
+
+@pytest.fixture
+def postgres_url(postgres):
+    """The URL of a fresh, empty database."""
+    return postgres.new_database()
