@@ -5,6 +5,7 @@ import pickle
 import signal
 import sys
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 import gevent
@@ -17,6 +18,7 @@ from nexrun.registry import Registry
 from nexrun.runners import capture
 from nexrun.runners.command import invoke
 from nexrun.runners.guard import Cancelled, Deadline, guarded
+from nexrun.runners.interrupt import raise_in
 from nexrun.runners.isolated import Request, kind_name
 from nexrun.runners.run import Run, active_run
 from nexrun.runners.verdict import exit_code, verdict_on
@@ -73,13 +75,13 @@ def _attempt(request: Request) -> None:
     capture.route_logging(import_structlog=False)
     main_greenlet = gevent.getcurrent()
 
-    def end(*_: object) -> None:
+    def end(_: int, frame: FrameType | None) -> None:
         late = deadline and host.clock.monotonic() >= deadline - 0.01
         error = Deadline(request.seconds_left or 0) if late else Cancelled("it was told to stop")
-        if gevent.getcurrent() is not gevent.get_hub():
-            raise error
-        gevent.kill(main_greenlet, error)
-        gevent.get_hub().loop.async_().send()
+        if frame is not None and gevent.getcurrent() is not gevent.get_hub():
+            raise_in(frame, error)
+        else:
+            gevent.get_hub().loop.run_callback_threadsafe(main_greenlet.throw, error)
 
     def body(fn: Callable[..., object], /, *args: Any, **kwargs: Any) -> object:
         if run.guard is not None and deadline:

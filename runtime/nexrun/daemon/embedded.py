@@ -19,7 +19,8 @@ class Embedded(Service):
 
     def serve(self) -> None:
         self.prepare(self.app.tasks.values())
-        self.start()
+        self.start_app()
+        self.start_schedule()
         self._control = ControlServer(
             wire.listen(self.state, wire.CONTROL), self.operations, _no_link
         )

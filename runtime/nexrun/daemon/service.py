@@ -34,9 +34,6 @@ from nexrun.text import plural
 from nexrun.timers.real import real_clock
 from nexrun.timers.registry import name_of
 
-_SCHEDULER = "scheduler"
-# Longer than any claim is written ahead of its slot.
-_HANDOVER = 2500
 # Time for a cancelled run to be set aside, if it must.
 _CLEAN_UP = 6.0
 _FAREWELL = 5.0
@@ -87,19 +84,20 @@ class Service:
         self.watchdog.start()
         engine.heartbeat.start()
 
-    def start(self, fresh: bool = True) -> None:
-        """Call the `on_start` hooks and begin to schedule. `fresh` runs the `at_start` tasks."""
-        app, engine = self.app, self.engine
-        app.live = self
+    def start_app(self) -> None:
+        self.app.live = self
         timers.registry.thaw()
-        for hook in app.start_hooks:
+        for hook in self.app.start_hooks:
             try:
                 aio.call(hook)
             except NexrunError:
                 raise
             except (Exception, SystemExit) as error:
                 raise BrokenApp(f"the hook {name_of(hook)} failed:\n{full_text(error)}") from None
-        self._become_the_scheduler(0)
+
+    def start_schedule(self, fresh: bool = True) -> None:
+        """It returns before any run has begun. `fresh` runs the `at_start` tasks."""
+        app, engine = self.app, self.engine
         engine.start(list(app.tasks.values()), fresh)
         self._check_ledger()
         self._started = True
@@ -119,7 +117,6 @@ class Service:
         self.engine.retire()
         self._pings.stop(self.clock)
         self.clock.cancel(self._timer)
-        self.state.locks.release(_SCHEDULER)
         if dropped := timers.ids():
             names = sorted({info["callback"] for id in dropped[:100] if (info := timers.info(id))})
             log.info(f"{plural(len(dropped), 'timer')} dropped", callbacks=", ".join(names))
@@ -190,15 +187,6 @@ class Service:
     def _check_ledger(self) -> None:
         if isinstance(fault := self.engine.journal.fault, Unreadable | Refused):
             raise fault
-
-    def _become_the_scheduler(self, margin: float) -> None:
-        """During a reload two workers schedule. Only one may go on without the ledger."""
-        if (blind := self.engine.journal.blind) is None:
-            return
-        if self.state.locks.take(_SCHEDULER):
-            blind.take_over(margin and self.clock.wall() + margin)
-        else:
-            self._timer = self.clock.call_later(0.05, self._become_the_scheduler, _HANDOVER)
 
 
 def _inherit_context(child: "gevent.Greenlet[..., object]") -> None:

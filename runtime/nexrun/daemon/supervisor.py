@@ -266,8 +266,8 @@ class Supervisor:
             client.settimeout(0.5)
             client.sendall(wire.encode({"hello": 1}))
             request = wire.decode(client.makefile("rb").readline(4096))
-        except (OSError, NexrunError):
-            client.close()
+        except (OSError, NexrunError) as error:
+            _reply(client, {"error": str(error)})
             return
         if request["op"] == "reload" and not self._stopping:
             self._queued = [*(self._queued or []), client]

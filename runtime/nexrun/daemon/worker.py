@@ -5,6 +5,7 @@ import gc
 import os
 import socket
 import sys
+from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -20,6 +21,7 @@ from nexrun.daemon.service import Service
 from nexrun.daemon.target import locate
 from nexrun.errors import NexrunError
 from nexrun.ledger import results
+from nexrun.ledger.database import LedgerError
 from nexrun.runners import capture
 from nexrun.system import wire
 from nexrun.system.logs import log
@@ -83,7 +85,12 @@ class Worker:
         service.stop_on_signals(options.stop_timeout, partial(self._retire, service))
         gc.freeze()
         gc.enable()
-        service.start(brief["fresh"])
+        service.start_app()
+        warnings, names = [], list(app.tasks)
+        if service.engine.journal.fault is None:
+            with suppress(LedgerError):
+                warnings = service.operations.read(lambda reports: reports.vanished(names))
+        service.start_schedule(brief["fresh"])
         gc.freeze()
         if blame := brief["blame"]:
             service.engine.journal.post(lambda posting: results.blame(posting, *blame))
@@ -91,10 +98,6 @@ class Worker:
         self._control = ControlServer(listener, service.operations, self._link)
         if self._web is not None:
             self._web.start()
-        warnings = []
-        if service.engine.journal.fault is None:
-            names = list(app.tasks)
-            warnings = service.operations.read(lambda reports: reports.vanished(names))
         self._say(
             "ready", tasks=len(service.engine.accounts), warnings=warnings, files=self._files()
         )

@@ -99,6 +99,8 @@ class Operations:
 
     def added_tasks(self, known: list[str], after: int, count: int) -> list[Json]:
         """Rows for `schedule:list`, of the tasks that the asker did not find in the code."""
+        if not (0 <= after < 2**48 and 0 < count <= _MOST_LISTED):
+            raise NexrunError(f"ask for 1 to {_MOST_LISTED:,} slots, after a time since 1970")
         skip = set(known)
         tasks = [
             task for task in self.gently(list(self.app.tasks.values())) if task.name not in skip

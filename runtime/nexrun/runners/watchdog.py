@@ -2,7 +2,6 @@
 
 import os
 import signal
-import sysconfig
 import time
 from math import inf
 from types import FrameType
@@ -13,13 +12,13 @@ from greenlet import getcurrent, greenlet, settrace
 
 from nexrun import aio
 from nexrun.ledger.orders import KILLED
-from nexrun.runners.command import invoke
-from nexrun.runners.guard import Guard, cancel, guarded, park_forever, set_aside
+from nexrun.runners.guard import Guard, cancel, park_forever, set_aside
+from nexrun.runners.interrupt import is_safe, raise_in
 from nexrun.runners.run import Run, active_run
 from nexrun.schedule.durations import brief
 from nexrun.system.libc import SignalTimer
 from nexrun.system.logs import log
-from nexrun.system.tracebacks import PACKAGE, stack_text, users_frames
+from nexrun.system.tracebacks import stack_text, users_frames
 from nexrun.system.vitals import DEADLINE, HELD_SINCE, HOLDER, KILL, NAME, Vitals
 
 _LOOK = 0.05
@@ -28,19 +27,6 @@ _LONG_HOLD = 0.25
 _QUIET = 60.0
 _INSIST = 1.0
 
-_STDLIB = sysconfig.get_path("stdlib") + os.sep
-# Raising anywhere under these can leave one of their locks held.
-_DELICATE = (
-    PACKAGE,
-    os.path.dirname(gevent.__file__) + os.sep,
-    "<frozen importlib",
-    *(_STDLIB + name for name in ("logging" + os.sep, "threading.py", "queue.py")),
-)
-# These call users' code, which is fair game; their own lines are not.
-_DELICATE_ITSELF = _DELICATE + tuple(
-    _STDLIB + name for name in ("contextlib.py", "asyncio", "concurrent", "weakref.py")
-)
-
 
 class Watchdog:
     def __init__(self, vitals: Vitals) -> None:
@@ -48,7 +34,7 @@ class Watchdog:
         """From then on, the daemon is stopping: whatever run holds the loop is cancelled."""
         self._vitals = vitals
         self._timer = SignalTimer()
-        self._armed = False
+        self._looks_at = inf
         self._warned: dict[str, float] = {}
         self._reported = 0.0
 
@@ -79,12 +65,12 @@ class Watchdog:
                 numbers[HELD_SINCE] = 0.0
             else:
                 numbers[HELD_SINCE] = now()
+                if self._looks_at == inf:
+                    self._look_in(_LOOK)
                 if (run := running()) is None:
                     numbers[HOLDER] = 0.0
                 else:
                     announce(run)
-                if not self._armed:
-                    self._look_in(_LOOK)
             if before is not None:
                 before(event, pair)
 
@@ -92,23 +78,28 @@ class Watchdog:
             name = run.account.task.name.encode() + b"\0"
             page[NAME : NAME + len(name)] = name
             numbers[HOLDER] = run.id
-            numbers[DEADLINE] = inf if run.guard is None else run.guard.deadline
+            if (guard := run.guard) is None:
+                numbers[DEADLINE] = inf
+            else:
+                numbers[DEADLINE] = guard.deadline
+                if guard.due < self._looks_at:
+                    self._look_in(max(_LOOK_AGAIN, guard.due - now()))
 
         Guard.announce = announce
         return switched
 
     def _look_in(self, seconds: float) -> None:
-        self._armed = True
+        self._looks_at = time.monotonic() + seconds
         self._timer.set(seconds)
 
     def _look(self, _: int, frame: FrameType | None) -> None:
-        self._armed = False
+        self._looks_at = inf
         since, now, current = self._vitals.numbers[HELD_SINCE], time.monotonic(), getcurrent()
         if not since or frame is None:
             return
         self._look_in(_LOOK)
         if current in set_aside:
-            if _is_safe(frame, insist=True):
+            if is_safe(frame, insist=True):
                 park_forever()
             self._look_in(0.00005)
             return
@@ -125,17 +116,15 @@ class Watchdog:
         # A greenlet that the run started gets its share only if it keeps the loop from the hub.
         if not wanted and (now < guard.due or not (is_victim or held > _LOOK)):
             self._look_in(max(_LOOK_AGAIN, min(_LOOK, guard.due - now)))
-        elif not _is_safe(frame, insist=now - min(guard.due, self.cancel_at) > _INSIST):
+        elif not is_safe(frame, insist=now - min(guard.due, self.cancel_at) > _INSIST):
             self._look_in(_LOOK_AGAIN)
         else:
             if wanted:
                 cancel(run, KILLED if killed else "the daemon stopped")
-            if not is_victim:
-                raise gevent.GreenletExit
             if guard.exhausted and getcurrent() is guard.greenlet:
                 guard.give_up(stack_text(frame))
                 park_forever()
-            raise guard.next_error()
+            raise_in(frame, guard.next_error() if is_victim else gevent.GreenletExit())
 
     def _warn(self, run: Run | None, frame: FrameType, since: float, now: float) -> None:
         place = users_frames(frame)[0]
@@ -152,19 +141,3 @@ class Watchdog:
             at=f"{place.f_code.co_filename}:{place.f_lineno}",
             mend="give this work to a task with .isolated()",
         )
-
-
-def _is_safe(frame: FrameType, insist: bool) -> bool:
-    """Whether raising here leaves no lock held. Insisting overlooks all but the innermost frame."""
-    if frame.f_code.co_filename.startswith(_DELICATE_ITSELF):
-        return False
-    outer: FrameType | None = frame
-    while outer is not None and not insist and outer.f_code not in ENTRIES:
-        if outer.f_code.co_filename.startswith(_DELICATE):
-            return False
-        outer = outer.f_back
-    return True
-
-
-ENTRIES = {guarded.__code__, invoke.__code__, aio.ENTRY}
-"""Where nexrun calls users' code."""

@@ -7,10 +7,11 @@ from contextlib import suppress
 from functools import cache
 from importlib.util import module_from_spec, spec_from_file_location
 from tempfile import TemporaryFile
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import IO, Any
 
 from nexrun.system.libc import LINUX
+from nexrun.system.native import original
 
 
 @cache
@@ -22,6 +23,8 @@ def _subprocess() -> ModuleType:
     assert spec is not None and spec.loader is not None
     module = module_from_spec(spec)
     spec.loader.exec_module(module)
+    # gevent's `close` waits for the hub, while Popen waits for the close.
+    module.os = SimpleNamespace(**vars(os) | {"close": original("os", "close")})  # type: ignore[attr-defined]
     return module
 
 

@@ -58,6 +58,7 @@ class StateFolder:
                 _hand_over(self.path, os.path.dirname(self.path))
                 with suppress(OSError), open(self / ".gitignore", "x") as ignore:
                     ignore.write("*\n")
+                self.hand_over(".gitignore")
         except OSError as error:
             raise self.unusable(error) from None
 

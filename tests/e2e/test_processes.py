@@ -1,0 +1,180 @@
+"""Shell and isolated runs."""
+
+import psutil
+import pytest
+
+from tests.harness import is_gone, wait_for
+
+
+def test_shell_runs_report_exit_codes_signals_and_output(site):
+    site.write(r"""
+        @app.schedule
+        def tasks(s):
+            with s.group().at_start():
+                s.shell("echo $WORD | tr a-z A-Z; pwd >&2", cwd="/usr", env={"WORD": "hi"}).name("ok")
+                s.shell(["echo", "$HOME; true"]).name("list")
+                s.shell("printf 'a\\377b\\0'; exit 3").name("code")
+                s.shell("kill -SEGV $$").name("signal")
+                s.shell(["no-such-program"]).name("absent")
+                s.shell("yes | head -c 1000000000").name("flood")
+    """)
+    daemon = site.serve()
+    reasons = {
+        name: daemon.finished(name).get("reason")
+        for name in ("ok", "list", "code", "signal", "absent", "flood")
+    }
+    assert reasons == {
+        "ok": None,
+        "list": None,
+        "flood": None,
+        "code": "exit code 3",
+        "signal": "killed by SIGSEGV (a segfault)",
+        "absent": "it could not start: No such file or directory: no-such-program",
+    }
+    assert site.run("schedule:run", "code", code=3).stdout == "a\ufffdb\0"
+    assert site.json("schedule:logs", "ok")["output"] == "HI\n/usr\n"
+    assert site.json("schedule:logs", "list")["output"] == "$HOME; true\n"
+    assert "999,936,000 characters left out" in site.json("schedule:logs", "flood")["output"]
+    assert daemon.log("HI", task="ok")
+
+
+def test_isolated_runs_get_a_process_and_the_whole_of_current_run(site):
+    (site.folder / "extra.py").write_text("def late(word): print(word)\n")
+    site.write("""
+        import ctypes, logging, extra
+        tick(5, lambda: note(os.getpid(), "ticks"))
+
+        async def work(word):
+            run = current_run()
+            app.cache.set("pid", os.getpid())
+            print(word, run.id, run.task, run.attempt, run.deadline > run.scheduled_for)
+            logging.getLogger("lib").warning("from logging")
+            run.log.info("from structlog", n=1)
+            time.sleep(0.05)
+
+        class Busy(OSError): pass
+        def fail(): raise Busy("try later")
+
+        @app.command("pid")
+        def pid(): print(app.cache.get("pid"))
+
+        @app.schedule
+        def tasks(s):
+            with s.group().at_start().isolated():
+                s.call(work, "hello").timeout(99)
+                s.call(lambda: ctypes.string_at(0)).name("segfault")
+                s.call(fail).retry(1, backoff=0, on=OSError)
+                s.command("cache:clear --help").name("command")
+
+        @app.on_start
+        def more():
+            app.schedule(lambda s: s.call(extra.late, "added").name("late").at_start().isolated())
+    """)
+    daemon = site.serve()
+    done = daemon.finished("work")
+    assert done["outcome"] == "succeeded"
+    assert daemon.log(f"hello {done['run']} work 1 True")
+    assert daemon.log("from logging", level="warning", task="work", run=done["run"])
+    assert daemon.log("from structlog", n=1, task="work")
+    assert int(site.run("pid").stdout) != daemon.worker
+    assert "SIGSEGV" in daemon.finished("segfault")["reason"]
+    failed = daemon.finished("fail")
+    assert (failed["attempt"], failed["reason"]) == (2, "Busy: try later")
+    assert "in fail" in failed["exception"]
+    assert (
+        daemon.finished("command")["outcome"] == daemon.finished("late")["outcome"] == "succeeded"
+    )
+    assert set(site.notes("ticks")) == {str(daemon.worker)}
+
+
+def test_what_a_child_cannot_rebuild_is_refused(site):
+    site.write("""
+        @app.on_start
+        def more():
+            app.schedule(lambda s: s.call(lambda: 1).name("closure").daily().isolated())
+    """)
+    assert "cannot rebuild" in site.refuses("serve")
+
+
+FAMILY = """
+import signal, subprocess
+
+def parent():
+    note(os.getpid())
+    note(subprocess.Popen(["sleep", "600"]).pid)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    sum(range(10**18)) if DEADLINE else time.sleep(600)
+
+@app.schedule
+def tasks(s):
+    with s.group().at_start().timeout(DEADLINE or 600):
+        s.call(parent).isolated()
+        s.shell("trap '' TERM; echo $$ >>notes; sleep 600 & echo $! >>notes; wait").name("shell")
+"""
+
+
+@pytest.mark.parametrize("end", ["deadline", "stop", "kill -9", "kill -9 the worker"])
+def test_no_child_or_grandchild_is_left(site, end):
+    site.write(f"DEADLINE = {5 if end == 'deadline' else 0}\n{FAMILY}")
+    daemon = site.serve("--stop-timeout", "0")
+    pids = site.wait_for_notes(4)
+    if end == "deadline":
+        assert (
+            daemon.finished("parent")["outcome"]
+            == daemon.finished("shell")["outcome"]
+            == "timed_out"
+        )
+    elif end == "stop":
+        assert daemon.stop() == 0
+        assert [run["outcome"] for run in site.history()] == ["cancelled"] * 2
+    elif end == "kill -9":
+        daemon.kill()
+    else:
+        psutil.Process(daemon.worker).kill()
+    wait_for(lambda: all(map(is_gone, pids)))
+    if daemon.process.poll() is None:  # and no zombie
+        wait_for(lambda: not any(psutil.pid_exists(int(pid)) for pid in pids))
+
+
+def test_a_process_that_a_job_forks_runs_none_of_the_daemons_work(site):
+    site.write("""
+        import multiprocessing, subprocess
+        tick(5, lambda: note(os.getpid()))
+
+        def sleeper():
+            while True:
+                note(os.getpid())
+                time.sleep(0.005)
+
+        def forks():
+            child = multiprocessing.get_context("fork").Process(target=time.sleep, args=(0.3,))
+            child.start()
+            child.join()
+            assert child.exitcode == 0
+            assert subprocess.run(["echo", "x"], capture_output=True).stdout == b"x\\n"
+
+        @app.schedule
+        def tasks(s):
+            s.call(sleeper).at_start()
+            s.call(forks).at_start()
+            s.call(lambda: note(os.getpid())).name("often").every("20ms")
+    """)
+    daemon = site.serve()
+    assert daemon.finished("forks")["outcome"] == "succeeded"
+    site.wait_for_notes(len(site.notes()) + 20)
+    assert set(site.notes()) == {str(daemon.worker)}
+
+
+def test_child_processes_are_limited(site):
+    site.write(
+        """
+        @app.schedule
+        def tasks(s):
+            for n in range(6):
+                s.shell("echo + >>notes; sleep 0.1; echo - >>notes").name(f"t{n}").at_start()
+        """,
+        app="App(max_processes=2)",
+    )
+    site.serve()
+    notes = site.wait_for_notes(12)
+    assert max(notes[:n].count("+") - notes[:n].count("-") for n in range(12)) <= 2

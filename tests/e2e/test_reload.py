@@ -1,0 +1,86 @@
+import signal
+from datetime import datetime
+
+from tests.harness import is_gone, wait_for
+
+APP = """
+VERSION = {version}
+
+def long():
+    note("began", "long")
+    wait_until_told()
+
+@app.on_start
+def timers():
+    note(f"start {{VERSION}}", "order")
+    tick(10, lambda: note(f"tick {{VERSION}}", "order"))
+
+@app.schedule
+def tasks(s):
+    slot = lambda: round(current_run().scheduled_for.timestamp() * 10)
+    s.call(lambda: note(f"{{slot()}} {{VERSION}}")).name("fast").every("100ms").catch_up("1m", every=True)
+    s.call(long).every("200ms").without_overlapping()
+    s.call(note, "once", "once").name("once").at_start()
+"""
+
+
+def test_reloads_double_miss_and_cut_nothing(site):
+    site.write(APP.format(version=0))
+    daemon = site.serve()
+    first = daemon.worker
+    site.wait_for_notes(file="long")
+    for version in range(1, 5):
+        site.write(APP.format(version=version))
+        assert "Reloaded 3 tasks" in site.run("reload").stdout
+        wait_for(lambda version=version: site.notes()[-1].endswith(f" {version}"))
+    assert site.notes("long") == ["began"] and site.notes("once") == ["once"]
+    long, *later = site.history("long")
+    assert long["outcome"] == "running"
+    assert f"run {long['id']} was still going" in {run["reason"] for run in later}
+    assert daemon.log("1 timer dropped")
+
+    site.tell()
+    wait_for(lambda: is_gone(first))
+    assert daemon.stop() == 0
+    assert site.history("long")[0]["outcome"] == "succeeded"
+    slots = sorted(int(line.split()[0]) for line in site.notes())
+    assert slots == list(range(slots[0], slots[-1] + 1))
+    recorded = [datetime.fromisoformat(run["scheduled_for"]) for run in site.history("fast")]
+    assert sorted(round(moment.timestamp() * 10) for moment in recorded) == slots
+    versions = [line.split()[1] for line in site.notes("order")]
+    assert versions == sorted(versions)
+
+
+def test_broken_code_changes_nothing(site):
+    site.write(APP.format(version=0))
+    daemon = site.serve()
+    for broken, error in (
+        ("1 / 0", "ZeroDivisionError"),
+        ("app.on_start(lambda: [][0])", "IndexError"),
+    ):
+        site.write(broken)
+        assert error in site.run("reload", code=1).stderr
+        site.wait_for_notes(len(site.notes("order")) + 3, "order")
+        assert site.json("status")["worker_pid"] == daemon.worker
+
+
+def test_an_old_workers_run_can_be_killed_and_vanished_tasks_are_reported(site):
+    site.write(APP.format(version=0))
+    site.serve()
+    site.wait_for_notes(file="long")
+    site.run("schedule:pause", "fast")
+    site.write("")
+    warnings = " ".join(site.json("reload")["warnings"])
+    assert "running task 'long'" in warnings and "paused task 'fast'" in warnings
+    killed = site.run("schedule:kill", "long").stdout
+    assert "in wait_until_told" in killed and "has stopped: cancelled" in killed
+
+
+def test_sighup_and_watch_reload(site):
+    (site.folder / "word.py").write_text("WORD = 1")
+    site.write("import word\napp.on_start(lambda: note(word.WORD))")
+    daemon = site.serve("--watch")
+    daemon.process.send_signal(signal.SIGHUP)
+    daemon.wait_for_log("reloaded")
+    (site.folder / "word.py").write_text("WORD = 2")
+    assert site.wait_for_notes(3) == ["1", "1", "2"]

@@ -1,0 +1,193 @@
+"""Starting, stopping, and being looked after."""
+
+import os
+import pty
+import shutil
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from tests.harness import NEXRUN, ROOT, is_gone, need, wait_for
+
+WAITING = """
+def wait():
+    note("began")
+    try:
+        wait_until_told()
+    finally:
+        note("finally")
+
+app.on_stop(lambda: note("on_stop"))
+app.schedule(lambda s: s.call(wait).at_start())
+"""
+
+
+def test_the_reference_app_does_its_work(site):
+    before = ("--app", ROOT / "app.py", "--state-dir", site.state)
+    daemon = site.serve(before=before)
+    assert daemon.finished("load")["outcome"] == "succeeded"
+    assert "not measured" not in site.run(*before, "report").stdout
+    assert "Cleared 2 entries" in site.run(*before, "cache:clear").stdout
+    assert daemon.stop() == 0
+
+
+def test_runs_start_on_their_slots_in_the_worker_and_never_early(site):
+    site.write("""
+        loaded = time.monotonic()
+        after(200, lambda: note(time.monotonic() - loaded, "timer"))
+        time.sleep(0.3)
+
+        def mark():
+            slot = current_run().scheduled_for.timestamp()
+            note(f"{os.getpid()} {round(slot * 1000) % 100} {time.time() >= slot}")
+
+        app.schedule(lambda s: s.call(mark).every("100ms"))
+    """)
+    site.run("check")
+    assert site.notes("timer") == []
+    daemon = site.serve()
+    assert set(site.wait_for_notes(8)) == {f"{daemon.worker} 0 True"}
+    assert float(site.wait_for_notes(file="timer")[0]) >= 0.5
+    assert site.state.stat().st_mode & 0o777 == 0o700
+    shared = [path.name for path in site.state.iterdir() if path.stat().st_mode & 0o077]
+    assert shared == [".gitignore"]
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_stop_waits_for_runs(site, number):
+    site.write(WAITING)
+    daemon = site.serve()
+    site.wait_for_notes()
+    daemon.process.send_signal(number)
+    daemon.wait_for_log("waiting for 1 run")
+    assert "stopping" in site.run("status", code=1).stdout
+    site.tell()
+    assert daemon.process.wait(40) == 0
+    assert site.notes() == ["began", "finally", "on_stop"]
+    assert site.history()[0]["outcome"] == "succeeded"
+    assert "not running" in site.run("status", code=3).stdout
+
+
+@pytest.mark.parametrize("body", ["wait_until_told()", "while True: pass"])
+@pytest.mark.parametrize("how", ["timeout", "second signal"])
+def test_what_is_left_is_cancelled(site, how, body):
+    site.write(WAITING.replace("wait_until_told()", body))
+    daemon = site.serve("--stop-timeout", "0.2" if how == "timeout" else "1h", wait=False)
+    site.wait_for_notes()
+    daemon.process.terminate()
+    if how == "second signal":
+        daemon.wait_for_log("stopping")
+        daemon.process.terminate()
+    assert daemon.process.wait(40) == 0
+    assert site.notes() == ["began", "finally", "on_stop"]
+    assert [(r["outcome"], r["reason"]) for r in site.history()] == [
+        ("cancelled", "the daemon stopped")
+    ]
+
+
+def test_mistakes_at_start_give_one_clear_message(site):
+    assert "nexrun init" in site.refuses("serve")
+    assert "no module 'absent'" in site.refuses("--app", "absent", "serve")
+    site.write('app.schedule(lambda s: s.call(int).daily_at("25:00"))')
+    assert "app.py:" in (message := site.refuses("serve")) and "'25:00'" in message
+    site.write("")
+    assert "--state-dir" in site.refuses("--state-dir", "app.py/state", "serve")
+    assert "log level" in site.refuses("serve", "--log-level", "loud")
+    assert "--http" in site.refuses("serve", "--http", "eighty")
+    first = site.serve()
+    assert f"another daemon (PID {first.pid})" in site.refuses("serve")
+    assert site.json("status")["state"] == "healthy"
+
+
+@pytest.mark.parametrize("source", ["helper()", "app.on_start(helper)"])
+def test_an_exception_in_the_app_shows_only_the_users_frames(site, source):
+    site.write(f"def helper():\n    return 1 / 0\n{source}")
+    message = site.run("serve", code=1).stderr
+    assert "in helper" in message and "ZeroDivisionError" in message
+    assert all("app.py" in line for line in message.splitlines() if line.startswith("  File"))
+
+
+def test_a_worker_that_dies_is_replaced_and_its_run_is_named(site):
+    site.write("""
+        import ctypes
+        app.on_start(lambda: note(os.getpid()))
+
+        @app.schedule
+        def tasks(s):
+            s.call(lambda: (wait_until_told(), ctypes.string_at(0))).name("crash").at_start()
+    """)
+    daemon = site.serve()
+    site.tell()
+    assert "of 'crash'" in daemon.wait_for_log("the worker died: killed by SIGSEGV")["during"]
+    daemon.wait_for_log("the worker was replaced")
+    wait_for(lambda: "SIGSEGV" in site.history()[0]["reason"])
+    assert [run["outcome"] for run in site.history()] == ["interrupted"]
+    assert len(set(site.notes())) == 2
+
+
+def test_a_worker_past_max_memory_is_replaced(site):
+    site.write("""
+        hoard = []
+        app.schedule(lambda s: s.call(lambda: hoard.append(b"x" * 200_000_000)).name("leak").at_start())
+    """)
+    daemon = site.serve("--max-memory", "200M")
+    first = daemon.worker
+    assert daemon.wait_for_log("past --max-memory")["last_run"] == "leak"
+    wait_for(lambda: is_gone(first))
+    assert site.json("status")["worker_pid"] != first
+
+
+def test_it_behaves_as_pid_1(site):
+    need(os.geteuid() == 0 and shutil.which("unshare"), "root and unshare")
+    site.write('app.schedule(lambda s: s.shell("sleep 0.1 &").name("orphan").every(0.2))')
+    command = ["unshare", "--pid", "--fork", "--kill-child", "--mount-proc", *NEXRUN, "serve"]
+    with subprocess.Popen(command, cwd=site.folder, env=site.env, stderr=subprocess.PIPE) as outer:
+        try:
+            assert b'"pid": 1,' in next(line for line in outer.stderr if b"started" in line)
+            init = psutil.Process(outer.pid).children()[0]
+            orphan = wait_for(lambda: init.children()[1:])[0]
+            wait_for(lambda: not psutil.pid_exists(orphan.pid))
+            init.terminate()
+            assert outer.wait(40) == 0
+        finally:
+            outer.kill()
+
+
+def test_logs_are_readable_on_a_terminal_and_stay_text(site):
+    site.write('app.schedule(lambda s: s.call(print, "\\x1b]0;title\\x07").name("t").at_start())')
+    screen, terminal = pty.openpty()
+    daemon, shown = site.serve(wait=False, stderr=terminal), b""
+    while b"run finished" not in shown:
+        shown += os.read(screen, 4096)
+    assert b"{" not in shown and b"\\x1b]0;title\\x07" in shown and daemon.stop() == 0
+    os.close(screen), os.close(terminal)
+
+
+def test_an_app_can_be_embedded_in_a_patched_program(site):
+    site.write("""
+        app.on_stop(lambda: note("stopped"))
+        app.schedule(lambda s: s.call(note, "ran").every("50ms"))
+    """)
+    program = """
+from app import app, time, told
+for _ in range(2):
+    app.start()
+    while not told("notes") or open("notes").read().endswith("stopped\\n"):
+        time.sleep(0.01)
+    app.stop()
+"""
+
+    def run(text):
+        command = [sys.executable, "-c", text]
+        return subprocess.run(
+            command, cwd=site.folder, env=site.env, capture_output=True, text=True, timeout=60
+        )
+
+    assert "monkey.patch_all()" in run(program).stderr
+    done = run("from gevent import monkey; monkey.patch_all()" + program)
+    assert done.returncode == 0, done.stderr
+    assert site.notes().count("stopped") == 2
+    assert sum(run["outcome"] == "succeeded" for run in site.history()) == site.notes().count("ran")
