@@ -1,0 +1,1 @@
+"""`serve --http`: the dashboard, the JSON API, /healthz and /metrics."""

@@ -1,0 +1,155 @@
+"""The HTTP server. It shares the loop with the schedule, so no client may take much of it.
+
+A connection carries one request, which is read whole, within limits, before it is parsed.
+"""
+
+import re
+import socket
+from contextlib import suppress
+from http import HTTPStatus
+from io import BytesIO
+from typing import Any
+
+import gevent
+from gevent.pool import Pool
+from gevent.pywsgi import WSGIHandler, WSGIServer
+from werkzeug import Request, Response
+from werkzeug.utils import redirect
+
+from nexrun.operations.live import Operations
+from nexrun.web.access import Access
+from nexrun.web.site import make_site
+
+_LONGEST_HEAD, _LONGEST_BODY = 32 * 1024, 8 * 1024
+_REQUEST_PATIENCE, _SEND_PATIENCE = 5.0, 20.0
+_MOST_WAITING, _MOST_ANSWERED = 128, 32
+
+_END_OF_HEAD = re.compile(rb"\n\r?\n")
+_LENGTH = re.compile(rb"\ncontent-length:[ \t]*(\d{1,100})", re.I)
+
+
+class WebServer:
+    def __init__(self, listener: socket.socket, operations: Operations) -> None:
+        self._host, self._port = listener.getsockname()[:2]
+        self._access = Access(operations.state)
+        self._connections = Pool()
+        self._server = _Server(listener, make_site(operations, self._access), self._connections)
+
+    def start(self) -> None:
+        self._server.start()
+
+    def stop_accepting(self) -> None:
+        """Another worker has the socket now. Whoever is already connected is sent to it."""
+        self._server.close()
+        self._server.application = _ask_again
+
+    def settle(self, seconds: float) -> None:
+        """Wait for the requests that are under way."""
+        self._connections.join(seconds)
+
+    def link(self) -> str:
+        """The token is in the fragment, which a browser sends to no server or proxy."""
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self._host, self._host)
+        place = f"[{host}]" if ":" in host else host
+        return f"http://{place}:{self._port}/#token={self._access.token}"
+
+
+class _Refusal(Exception):
+    """Its argument is the status to answer with."""
+
+
+class _Server(WSGIServer):
+    max_accept = 8
+
+    def __init__(self, listener: Any, site: Any, connections: Pool) -> None:
+        super().__init__(
+            listener,
+            site,
+            spawn=connections,
+            log=None,
+            error_log=None,  # it would quote bad requests, with any token in them
+            environ={"SERVER_NAME": "nexrun"},  # or it asks DNS
+        )
+        self._waiting: dict[socket.socket, None] = {}
+        self._answering = 0
+
+    def handle(self, connection: Any, address: Any) -> None:
+        with suppress(OSError):
+            connection.settimeout(_SEND_PATIENCE)
+            request = self._wait_for_request(connection)
+            self._answering += 1
+            try:
+                _Handler(connection, address, self, BytesIO(request)).handle()  # type: ignore[call-arg]
+            finally:
+                self._answering -= 1
+
+    def _wait_for_request(self, connection: socket.socket) -> bytes:
+        if len(self._waiting) >= _MOST_WAITING:
+            # The oldest gives way, so that silent connections cannot lock anyone out.
+            del self._waiting[oldest := next(iter(self._waiting))]
+            oldest.close()
+        self._waiting[connection] = None
+        try:
+            with gevent.Timeout(_REQUEST_PATIENCE, TimeoutError):
+                try:
+                    request = _receive(connection)
+                    if self._answering >= _MOST_ANSWERED:
+                        raise _Refusal(HTTPStatus.SERVICE_UNAVAILABLE)
+                except _Refusal as refusal:
+                    _refuse(connection, *refusal.args)
+                    raise ConnectionAbortedError from None
+                return request
+        finally:
+            self._waiting.pop(connection, None)
+
+
+class _Handler(WSGIHandler):
+    """What a client does wrong is not worth a traceback. The site logs its own faults."""
+
+    def read_request(self, raw_requestline: str) -> Any:
+        try:
+            return super().read_request(raw_requestline) and self.get_environ()
+        except Exception:
+            return False
+
+    def start_response(self, status: str, headers: Any, exc_info: Any = None) -> Any:
+        return super().start_response(status, [*headers, ("Connection", "close")], exc_info)
+
+    def handle_error(self, *_: object) -> None:
+        self.close_connection = True
+
+
+def _receive(connection: socket.socket) -> bytes:
+    def more() -> bytes:
+        if not (piece := connection.recv(_LONGEST_HEAD)):
+            raise ConnectionResetError
+        return piece
+
+    data, searched = b"", 0
+    while not (end := _END_OF_HEAD.search(data, searched - 2, _LONGEST_HEAD)):
+        if (searched := len(data)) >= _LONGEST_HEAD:
+            raise _Refusal(HTTPStatus.REQUEST_HEADER_FIELDS_TOO_LARGE)
+        data += more()
+    head = data[: end.end()]
+    if b"\ntransfer-encoding:" in head.lower():
+        raise _Refusal(HTTPStatus.LENGTH_REQUIRED)
+    length = int(found[1]) if (found := _LENGTH.search(head)) else 0
+    if length > _LONGEST_BODY:
+        raise _Refusal(HTTPStatus.REQUEST_ENTITY_TOO_LARGE)
+    while len(data) < len(head) + length:
+        data += more()
+    return data
+
+
+def _refuse(connection: socket.socket, status: HTTPStatus) -> None:
+    head = f"HTTP/1.1 {status.value} {status.phrase}\r\nConnection: close\r\nContent-Length: 0"
+    connection.sendall(f"{head}\r\n\r\n".encode())
+    connection.shutdown(socket.SHUT_WR)
+    for _ in range(64):  # closing on unread data would reset the connection, and lose the answer
+        if not connection.recv(_LONGEST_HEAD):
+            break
+
+
+@Request.application
+def _ask_again(request: Request) -> Response:
+    return redirect(request.full_path, HTTPStatus.TEMPORARY_REDIRECT)
