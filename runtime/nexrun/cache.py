@@ -34,14 +34,15 @@ class Cache:
         self._size = size
         self._open: tuple[object, sqlite3.Connection] | None = None
         self._written = size
+        self.now: Callable[[], float] = time.time  # a simulation has its own
 
     def get(self, key: str, default: Any = None) -> Any:
         sql = "SELECT value FROM entries WHERE key = ? AND (expires IS NULL OR expires > ?)"
-        rows = self._run(sql, _checked(key), time.time())
+        rows = self._run(sql, _checked(key), self.now())
         return pickle.loads(rows[0][0]) if rows else default
 
     def set(self, key: str, value: object, ttl: Duration | None = None) -> None:
-        expires = None if ttl is None else time.time() + parse_duration(ttl)
+        expires = None if ttl is None else self.now() + parse_duration(ttl)
         data = pickle.dumps(value)
         size = len(data) + 2 * len(_checked(key)) + _OVERHEAD
         if size > self._size // 2:
@@ -66,16 +67,16 @@ class Cache:
 
     def delete(self, key: str) -> bool:
         sql = "DELETE FROM entries WHERE key = ? RETURNING expires IS NULL OR expires > ?"
-        return any(live for (live,) in self._run(sql, _checked(key), time.time()))
+        return any(live for (live,) in self._run(sql, _checked(key), self.now()))
 
     def clear(self) -> int:
         """Empty the cache, and return how many entries it had."""
-        self._run("DELETE FROM entries WHERE expires <= ?", time.time())
+        self._run("DELETE FROM entries WHERE expires <= ?", self.now())
         self._run("DELETE FROM entries")
         return int(self._run("SELECT changes()")[0][0])
 
     def _make_room(self) -> None:
-        self._run("DELETE FROM entries WHERE expires <= ?", time.time())
+        self._run("DELETE FROM entries WHERE expires <= ?", self.now())
         pages = "pragma_page_count, pragma_freelist_count, pragma_page_size"
         used = self._run(f"SELECT (page_count - freelist_count) * page_size FROM {pages}")[0][0]
         if (excess := used - self._size * 0.95) > 0:

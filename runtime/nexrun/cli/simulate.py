@@ -1,8 +1,12 @@
 """`nexrun schedule:simulate`."""
 
+import sys
 import time
-from collections import Counter
-from typing import Any
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from contextlib import redirect_stdout
+from datetime import tzinfo
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -12,6 +16,10 @@ from nexrun.cli.site import Site
 from nexrun.errors import NexrunError
 from nexrun.schedule.durations import brief
 from nexrun.text import plural, shorten
+
+if TYPE_CHECKING:
+    from nexrun.ledger.queries import Line
+    from nexrun.schedule.task import Task
 
 _MOST_SLOTS = 2_000_000
 
@@ -25,7 +33,7 @@ _MOST_SLOTS = 2_000_000
 def simulate(
     site: Site, start: str, seconds: float, crontabs: list[tuple[str, bool]], as_json: bool
 ) -> None:
-    """Show what would run, and where runs bunch up. No job's code runs."""
+    """Show what would run, and where runs bunch up. Filters are called, but no job."""
     app = site.app(crontabs)
     from nexrun import testing
     from nexrun.schedule.times import iso
@@ -33,50 +41,71 @@ def simulate(
 
     zone = app.timezone or machine_zone()
     begin = moment("--from", start, zone, int(time.time() * 1000), past=False)
-    triggers = Counter(task.trigger for task in app.tasks.values())
     end = begin + round(seconds * 1000)
-    if (
-        slots := sum(n * trigger.count(begin, end) for trigger, n in triggers.items())
-    ) > _MOST_SLOTS:
+    triggers = Counter(task.trigger for task in app.tasks.values())
+    slots = sum(tasks * trigger.count(begin, end) for trigger, tasks in triggers.items())
+    if slots > _MOST_SLOTS:
         raise NexrunError(
             f"that is {slots:,} slots, and the limit is {_MOST_SLOTS:,}; shorten --for"
         )
-    with testing.simulate(app, to_datetime(begin, zone)) as simulation:
+    # What a filter prints is no part of the report.
+    with redirect_stdout(sys.stderr), testing.simulate(app, to_datetime(begin, zone)) as simulation:
         simulation.advance(seconds)
         lines = simulation.lines()
-
-    tasks: dict[str, dict[str, Any]] = {
-        name: {"name": name, "runs": 0, "skipped": 0, "first": None, "last": None}
-        for name in app.tasks
-    }
-    together: dict[int, list[str]] = {}
-    for line in lines:
-        row = tasks[line.task]
-        row["skipped" if line.started is None else "runs"] += line.count
-        if line.started is not None:
-            row["first"], row["last"] = row["first"] or line.slot, line.slot
-            together.setdefault(line.slot // 1000 * 1000, []).append(line.task)
-    for name, row in tasks.items():
-        row.update({key: iso(row[key], app.tasks[name].zone) for key in ("first", "last")})
-    # One example of each crowd is enough: most come back every hour or day.
-    crowds: dict[frozenset[str], dict[str, Any]] = {}
-    for second, names in together.items():
-        if len(crowd := frozenset(names)) > 1:
-            found = crowds.setdefault(
-                crowd, {"first": iso(second, zone), "times": 0, "tasks": sorted(crowd)}
-            )
-            found["times"] += 1
-    bunches = sorted(crowds.values(), key=lambda bunch: -len(bunch["tasks"]))[:10]
     report = {
         "from": iso(begin, zone),
         "until": iso(end, zone),
-        "tasks": [*tasks.values()],
-        "bunches": bunches,
+        "tasks": _totals(app.tasks, lines),
+        "bunches": _bunches(lines, zone),
     }
     if as_json:
         show_json(report)
     else:
         _show(report, seconds)
+
+
+def _totals(tasks: "Mapping[str, Task]", lines: "list[Line]") -> list[dict[str, Any]]:
+    from nexrun.schedule.times import iso
+
+    slots: dict[str, list[int]] = defaultdict(list)
+    skipped: Counter[str] = Counter()
+    for line in lines:
+        if line.started is None:
+            skipped[line.task] += line.count
+        else:
+            slots[line.task].append(line.slot)
+    return [
+        {
+            "name": name,
+            "runs": len(slots[name]),
+            "skipped": skipped[name],
+            "first": iso(min(slots[name], default=None), task.zone),
+            "last": iso(max(slots[name], default=None), task.zone),
+        }
+        for name, task in tasks.items()
+    ]
+
+
+def _bunches(lines: "list[Line]", zone: tzinfo) -> list[dict[str, Any]]:
+    """The largest sets of tasks that start in one second. Most come back every hour or day."""
+    from nexrun.schedule.times import iso
+
+    together: dict[int, list[str]] = defaultdict(list)
+    for line in lines:
+        if line.started is not None:
+            together[line.slot // 1000].append(line.task)
+    seconds: dict[frozenset[str], list[int]] = defaultdict(list)
+    for second, names in together.items():
+        if len(bunch := frozenset(names)) > 1:
+            seconds[bunch].append(second)
+    return [
+        {
+            "first": iso(min(seconds[bunch]) * 1000, zone),
+            "times": len(seconds[bunch]),
+            "tasks": sorted(bunch),
+        }
+        for bunch in sorted(seconds, key=len, reverse=True)[:10]
+    ]
 
 
 def _show(report: dict[str, Any], seconds: float) -> None:

@@ -1,11 +1,11 @@
 """`simulate`."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from datetime import datetime
 from itertools import count
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from nexrun import aio, timers
 from nexrun.engine.engine import Engine
@@ -15,6 +15,7 @@ from nexrun.ledger.database import connect
 from nexrun.ledger.lane import InlineLane
 from nexrun.ledger.queries import Line
 from nexrun.ledger.values import Peer
+from nexrun.observers import hooks
 from nexrun.operations.reports import pick
 from nexrun.registry import Registry
 from nexrun.runners.isolated import Isolation
@@ -23,8 +24,8 @@ from nexrun.schedule.durations import Duration, parse_duration
 from nexrun.schedule.task import Task
 from nexrun.schedule.times import Moment, first_instant, parse_moment
 from nexrun.schedule.zones import machine_zone, stored_zone, to_datetime
-from nexrun.testing.stand_ins import Fake, LazyJournal, Understudy
-from nexrun.timers.registry import Timers
+from nexrun.testing.patient_clock import PatientClock
+from nexrun.testing.stand_ins import Fake, LazyJournal, Understudy, VirtualTimers
 from nexrun.timers.virtual import VirtualClock
 
 Failure = bool | int | BaseException | type[BaseException]
@@ -46,13 +47,15 @@ class SimulatedRun(NamedTuple):
 
 class Simulation:
     def __init__(self, app: Registry, start: float, execute: bool) -> None:
-        self.clock = VirtualClock(start)
+        self.clock = PatientClock(start, self._working) if execute else VirtualClock(start)
+        self.timers = VirtualTimers(self.clock)
         self._app = app
         self._execute = execute
         self._db = connect("", None)
         self._fakes: dict[str, Fake] = {}
         self._daemons = count(1)
         self._engine: Engine | None = None
+        self._over = False
 
     @property
     def now(self) -> datetime:
@@ -61,6 +64,8 @@ class Simulation:
     @property
     def engine(self) -> Engine:
         """It starts on first use, so that fakes can be set before `at_start` tasks run."""
+        if self._over:
+            raise NexrunError("the simulation is over; use it inside its `with` block")
         return self._engine or self._boot()
 
     def advance(self, duration: Duration) -> None:
@@ -70,8 +75,9 @@ class Simulation:
 
     def downtime(self, duration: Duration) -> None:
         """The daemon dies now, and starts again after `duration`."""
+        seconds = parse_duration(duration)
         self._crash()
-        self.clock.stall(parse_duration(duration))
+        self.clock.stall(seconds)
         self._boot()
 
     def fake(self, task: str, takes: Duration = 0, fails: Failure = False) -> None:
@@ -91,7 +97,10 @@ class Simulation:
         return [_as_run(line) for line in self.lines(task) if outcome in (None, line.outcome)]
 
     def lines(self, task: str | None = None) -> list[Line]:
-        self._record()
+        if not self._over:
+            self._record()
+        elif self._engine is None:
+            return []
         keys = None if task is None else queries.keys_of(self._db, self._name(task))
         return queries.newest(self._db, keys, 2**62)[::-1]
 
@@ -107,6 +116,16 @@ class Simulation:
         """The ledger stays, so that `runs` can be read after the `with` block."""
         if self._engine is not None:
             self._crash()
+            for hook in self._app.stop_hooks if self._execute else ():
+                aio.call(hook)
+        self._over = True
+
+    @property
+    def _executor(self) -> Understudy:
+        return cast(Understudy, self.engine.executor)
+
+    def _working(self) -> bool:
+        return self.timers.working() or self._executor.working()
 
     def _name(self, task: str) -> str:
         known = queries.names(self._db) if self._engine else []
@@ -118,34 +137,33 @@ class Simulation:
         ledger = (self._db, InlineLane())
         self._journal = LazyJournal(clock, me, ledger, ledger, None)
         isolation = Isolation(None, "", {})
-        engine = Engine(
+        engine = self._engine = Engine(
             clock, self._journal, None, app.limits, app.commands, isolation, None, Understudy
         )
-        assert isinstance(engine.executor, Understudy)
-        engine.executor.execute, engine.executor.fakes = self._execute, self._fakes
-        self._engine = engine
-        for hook in app.start_hooks if self._execute else ():
-            aio.call(hook)
-        self._in_greenlet(lambda: engine.start(list(app.tasks.values()), fresh=True))
+        self._executor.execute, self._executor.fakes = self._execute, self._fakes
+        if self._execute:
+            self._journal.prompt = bool(app.event_hooks)
+            hooks.attach(engine.events, app.event_hooks)
+            for hook in app.start_hooks:
+                aio.call(hook)
+        clock.spawn(engine.start, list(app.tasks.values()), True)
+        clock.advance(0)
         engine.upkeep.stop()  # a simulation keeps every run
         return engine
 
-    def _in_greenlet(self, fn: Callable[[], object]) -> None:
-        self.clock.spawn(fn)
-        self.clock.advance(0)
-
     def _record(self) -> None:
-        for run in self.engine.executor.runs:
+        for run in self._executor.runs:
             self._journal.progress(run)
         self._journal.flush()
 
     def _crash(self) -> None:
+        """Nothing that happens to the runs from here on is recorded, or told to a hook."""
         self._record()
-        engine, self._journal.dead = self.engine, True
-        assert isinstance(engine.executor, Understudy)
-        engine.executor.execute = False
-        engine.retire()
-        engine.cancel_runs("the simulated daemon died")
+        self._journal.dead, self._executor.execute = True, False
+        for listeners in self.engine.events.listeners.values():
+            listeners.clear()
+        self.engine.retire()
+        self.engine.cancel_runs("the simulated daemon died")
         timers.clear_all()
         self.clock.advance(0)
 
@@ -161,24 +179,30 @@ def simulate(
     zone = app.timezone or machine_zone()
     instant = int(time.time() * 1000) if start is None else first_instant(parse_moment(start), zone)
     simulation = Simulation(app, instant, execute)
-    clock, state, tasks = simulation.clock, app.state, dict(app.tasks)
-    real_timers = timers.use(Timers(lambda: clock, clock.monotonic))
-    app.live, app.state = simulation, None
-    app.cache.clear()
-    try:
+    with ExitStack() as undo:
+        if not timers.registry.frozen:  # jobs turn the hub, which would fire the real ones
+            timers.registry.freeze()
+            undo.callback(timers.registry.thaw)
+        undo.callback(timers.use, timers.use(simulation.timers))
+        for owner, name, stand_in in (
+            (app, "live", simulation),
+            (app, "state", None),
+            (app, "tasks", dict(app.tasks)),
+            (app.cache, "now", lambda: simulation.clock.wall() / 1000),
+        ):
+            undo.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, stand_in)
+        app.cache.clear()
+        undo.callback(simulation.close)
         yield simulation
-    finally:
-        simulation.close()
-        timers.use(real_timers)
-        app.live, app.state, app.tasks = None, state, tasks
 
 
 def _as_run(line: Line) -> SimulatedRun:
     zone = stored_zone(line.zone)
-    started, finished = (
-        to_datetime(instant, zone) if instant and line.started else None
-        for instant in (line.started, line.finished)
-    )
+    started = finished = None
+    if line.started is not None:
+        started = to_datetime(line.started, zone)
+        finished = None if line.finished is None else to_datetime(line.finished, zone)
     slot = to_datetime(line.slot, zone)
     return SimulatedRun(
         line.id,
