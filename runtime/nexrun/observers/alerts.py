@@ -2,10 +2,13 @@
 
 import logging
 from collections.abc import Sequence
-from functools import partial
+from contextvars import ContextVar
+from functools import cache, partial
 from typing import TYPE_CHECKING
 
-from nexrun.engine.events import KINDS, Event, Events
+from gevent import Timeout
+
+from nexrun.engine.events import Event, Events
 from nexrun.errors import NexrunError, require_extra
 from nexrun.observers.courier import Courier, with_retries
 from nexrun.text import plural, printable, redact
@@ -24,6 +27,9 @@ _TITLES = {
 # More than this at once, as after downtime, become one message.
 _FLOOD = 10
 _LISTED = 50
+_PATIENCE = 60.0
+
+_sending = ContextVar("nexrun_alerting", default=False)
 
 
 def receivers(urls: Sequence[str]) -> "list[Apprise]":
@@ -32,8 +38,7 @@ def receivers(urls: Sequence[str]) -> "list[Apprise]":
     require_extra("alerts", "App(alerts=)", "apprise")
     from apprise import Apprise, AppriseAsset
 
-    # Its messages quote URLs, which are secrets.
-    logging.getLogger("apprise").propagate = False
+    _keep_urls_out_of_the_log()
     found = []
     for number, url in enumerate(urls, 1):
         found.append(receiver := Apprise(asset=AppriseAsset(async_mode=False)))
@@ -47,7 +52,15 @@ def receivers(urls: Sequence[str]) -> "list[Apprise]":
 
 def attach(events: Events, urls: Sequence[str], host: str) -> None:
     for number, receiver in enumerate(receivers(urls), 1):
-        events.listen(_Alerter(receiver, number, host).send, *(k for k in KINDS if k in _TITLES))
+        events.listen(_Alerter(receiver, number, host).send, *_TITLES)
+
+
+@cache
+def _keep_urls_out_of_the_log() -> None:
+    """These libraries quote URLs, which are secrets. What jobs make them log is left alone."""
+    logging.getLogger("apprise").propagate = False
+    for module in ("connection", "connectionpool", "poolmanager", "response", "util.retry"):
+        logging.getLogger(f"urllib3.{module}").addFilter(lambda _: not _sending.get())
 
 
 class _Alerter(Courier[Event]):
@@ -58,32 +71,39 @@ class _Alerter(Courier[Event]):
         self._host = host
 
     def _alert(self, event: Event) -> None:
-        good = event.kind in ("task_recovered", "ledger_up")
+        events = [event]
         title, body = _title(event), _body(event)
         if len(self.queue) >= _FLOOD:
-            events = [event, *self.queue]
+            events += self.queue
             self.queue.clear()
-            good = all(other.kind == "task_recovered" for other in events)
             title = plural(len(events), "alert")
-            body = "\n".join(f"{_title(e)}: {e.reason or ''}" for e in events[:_LISTED])
+            body = "\n".join(map(_summary, events[:_LISTED]))
             body += "\n... and more: see nexrun status" * (len(events) > _LISTED)
+        good = all(each.kind in ("task_recovered", "ledger_up") for each in events)
         title = f"nexrun on {self._host}: {title}"
         notify = partial(self._notify, printable(title), printable(redact(body), "\n"), good)
         with_retries(self._name, notify, (1, 5, 30, 120))
 
     def _notify(self, title: str, body: str, good: bool) -> str | None:
         kind = "success" if good else "failure"
-        sent = self._receiver.notify(body, title, notify_type=kind, body_format="text")
-        return None if sent else "the receiver refused it, or could not be reached"
+        _sending.set(True)
+        with Timeout(_PATIENCE, False):  # apprise's own limit starts again with each byte
+            if self._receiver.notify(body, title, notify_type=kind, body_format="text"):
+                return None
+        return "the receiver refused it, or could not be reached"
 
 
 def _title(event: Event) -> str:
     return _TITLES[event.kind].format(event.task)
 
 
+def _summary(event: Event) -> str:
+    return f"{_title(event)}: {event.reason}" if event.reason else _title(event)
+
+
 def _body(event: Event) -> str:
     if (run := event.run) is None:
-        return f"{_title(event)}: {event.reason}" if event.reason else _title(event)
+        return _summary(event)
     text = (
         f"Run {run.id} of {event.task}, for {run.scheduled_for:%Y-%m-%d %H:%M:%S %Z}, {run.outcome}"
     )

@@ -1,5 +1,6 @@
 """Delivering to a receiver that may be slow or dead."""
 
+import time
 from collections import deque
 from collections.abc import Callable
 from typing import Generic, TypeVar
@@ -10,6 +11,9 @@ from nexrun.system.logs import log
 from nexrun.system.tracebacks import full_text
 
 T = TypeVar("T")
+
+# Seconds for which a receiver that never waits may keep the loop.
+_STINT = 0.005
 
 _busy: set[object] = set()
 
@@ -23,23 +27,29 @@ class Courier(Generic[T]):
         self._deliver = deliver
         self._overflowed = False
 
+    @property
+    def busy(self) -> bool:
+        return self in _busy
+
     def send(self, item: T) -> None:
         if len(self.queue) == self.queue.maxlen and not self._overflowed:
             self._overflowed = True
             log.warning(f"{self._what} cannot keep up: the oldest are dropped")
         self.queue.append(item)
-        if self not in _busy:
+        if not self.busy:
             _busy.add(self)
             gevent.spawn_raw(self._work)
 
     def _work(self) -> None:
+        rest_at = time.monotonic() + _STINT
         while self.queue:
             try:
                 self._deliver(self.queue.popleft())
             except BaseException as error:
                 log.error(f"{self._what} failed", exception=full_text(error))
-            if len(self.queue) % 100 == 99:
-                gevent.sleep(0)
+            if self.queue and time.monotonic() > rest_at:
+                gevent.sleep(1e-6)  # unlike 0, this lets timers and sockets have a turn
+                rest_at = time.monotonic() + _STINT
         self._overflowed = False
         _busy.discard(self)
 

@@ -42,10 +42,13 @@ def _deliver(item: tuple[str, Shell, str]) -> None:
     message["From"], message["To"] = mail.sender, mail.to
     message["Subject"], message["Auto-Submitted"] = printable(mail.subject), "auto-generated"
     message.set_content(output)
-    argv = (program or "sendmail", "-i", "--", *mail.to.split(","))
+    envelope = ("-f", mail.sender) if work.env.get("MAILFROM") else ()
+    argv = (program or "sendmail", "-i", *envelope, "--", *mail.to.split(","))
+    # It runs as the line's user, so it gets the line's variables and none of the daemon's.
+    sending = work._replace(argv=argv, cwd="/", stdin=bytes(message))
     said: list[str] = []
     try:
         with Timeout(_PATIENCE, ProcessFailed("it took too long")):
-            run_program(Shell(argv, stdin=bytes(message), user=work.user), Pipe(said.append))
+            run_program(sending, Pipe(said.append))
     except ProcessFailed as error:
         log.error("sendmail failed", task=task, error=str(error), output="".join(said)[:500])

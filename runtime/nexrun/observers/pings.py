@@ -3,8 +3,9 @@
 import uuid
 from base64 import b64encode
 from functools import cache, partial
-from typing import TYPE_CHECKING
-from urllib.parse import unquote, urlsplit
+from string import punctuation
+from typing import TYPE_CHECKING, NamedTuple
+from urllib.parse import quote, unquote, urlsplit
 
 from gevent import Timeout
 from gevent.lock import Semaphore
@@ -16,18 +17,26 @@ from nexrun.text import redact
 from nexrun.timers.clock import Clock
 
 if TYPE_CHECKING:
-    from urllib.request import OpenerDirector
+    from urllib.request import OpenerDirector, Request
 
 HEARTBEAT = 60.0
 _PATIENCE = 10.0
-_at_once = Semaphore(100)
+# For each server. Fewer than gevent's ten threads for looking up names, which jobs need too.
+_AT_ONCE = 8
+_MOST_URLS = 10_000
+
+
+class Ping(NamedTuple):
+    suffix: str = ""
+    query: str = ""
+    body: str = ""
 
 
 class Pings:
     def __init__(self, events: Events, daemon: int) -> None:
         self._events = events
         self._daemon = daemon
-        self._couriers: dict[str, Courier[tuple[str, str, str]]] = {}
+        self._couriers: dict[str, Courier[Ping]] = {}
         self._listening = False
         self._timer = 0
 
@@ -40,58 +49,76 @@ class Pings:
 
     def beat(self, clock: Clock, url: str) -> None:
         _opener()
-        self._send(url, "", "", "")
+        self._send(url, Ping())
         self._timer = clock.call_later(HEARTBEAT, self.beat, clock, url)
 
     def stop(self, clock: Clock) -> None:
         clock.cancel(self._timer)
 
     def _report(self, event: Event) -> None:
-        if (run := event.run) is None or not run.started:
+        if (run := event.run) is None or not run.started or not run.account.task.policy.pings:
             return
-        good = "" if run.outcome == "succeeded" else "/fail"
-        suffix = "/start" if event.kind == "run_started" else good
+        ending = "" if run.outcome == "succeeded" else "/fail"
+        suffix = "/start" if event.kind == "run_started" else ending
         # The protocol takes only a UUID as a run's id.
-        rid = uuid.uuid5(uuid.NAMESPACE_OID, f"{self._daemon} {run.task} {run.slot} {run.started}")
+        rid = uuid.uuid5(uuid.NAMESPACE_OID, f"{self._daemon} {run.id} {run.slot} {run.started}")
         body = redact(f"run {run.id} {run.outcome}: {run.reason or ''}".removesuffix(": "))
         for url in run.account.task.policy.pings:
-            self._send(url, suffix, f"rid={rid}", body)
+            self._send(url, Ping(suffix, f"rid={rid}", body))
 
-    def _send(self, url: str, *ping: str) -> None:
+    def _send(self, url: str, ping: Ping) -> None:
         if url not in self._couriers:
-            if len(self._couriers) > 10_000:
-                self._couriers = {u: c for u, c in self._couriers.items() if c.queue}
+            if len(self._couriers) > _MOST_URLS:
+                self._couriers = {u: c for u, c in self._couriers.items() if c.busy}
             what = f"a ping to {urlsplit(url).hostname}"
             self._couriers[url] = Courier(what, partial(_deliver, what, url), 100)
-        self._couriers[url].send(ping)  # type: ignore[arg-type]
+        self._couriers[url].send(ping)
 
 
-def _deliver(what: str, url: str, ping: tuple[str, str, str]) -> None:
-    with_retries(what, partial(_request, url, *ping), (1, 5))
+def _deliver(what: str, url: str, ping: Ping) -> None:
+    with_retries(what, partial(_attempt, url, ping), (1, 5))
 
 
-def _request(url: str, suffix: str, query: str, body: str) -> str | None:
+def _attempt(url: str, ping: Ping) -> str | None:
+    """What went wrong, in words that never quote the URL."""
     from http.client import HTTPException
+    from urllib.error import HTTPError
+
+    try:
+        request = _request(url, ping)
+        with _turns(request.host), Timeout(_PATIENCE, TimeoutError("no answer")):
+            _opener().open(request).close()
+    except HTTPError as error:
+        error.close()
+        return f"HTTP status {error.code}"
+    except OSError as error:
+        return str(getattr(error, "reason", error))
+    except (HTTPException, ValueError) as error:
+        return type(error).__name__
+    return None
+
+
+def _request(url: str, ping: Ping) -> "Request":
     from urllib.request import Request
 
     parts = urlsplit(url)
     login, _, host = parts.netloc.rpartition("@")
-    path = parts.path.rstrip("/") + suffix if suffix else parts.path
-    whole = parts._replace(
-        netloc=host, path=path, query="&".join(filter(None, (parts.query, query)))
+    path = parts.path.rstrip("/") + ping.suffix if ping.suffix else parts.path
+    query = "&".join(filter(None, (parts.query, ping.query)))
+    parts = parts._replace(
+        netloc=host, path=quote(path, punctuation), query=quote(query, punctuation)
     )
     headers = {"User-Agent": "nexrun", "Content-Type": "text/plain; charset=utf-8"}
+    request = Request(parts.geturl(), ping.body.encode(errors="replace") or None, headers)
     if login:
-        headers["Authorization"] = f"Basic {b64encode(unquote(login).encode()).decode()}"
-    try:
-        request = Request(whole.geturl(), body.encode(errors="replace") or None, headers)
-        with _at_once, Timeout(_PATIENCE, TimeoutError("no answer")):
-            _opener().open(request).close()
-    except OSError as error:
-        return str(error)
-    except (HTTPException, ValueError) as error:  # their messages may quote the URL
-        return type(error).__name__
-    return None
+        secret = b64encode(unquote(login).encode()).decode()
+        request.add_unredirected_header("Authorization", f"Basic {secret}")
+    return request
+
+
+@cache
+def _turns(server: str) -> Semaphore:
+    return Semaphore(_AT_ONCE)
 
 
 @cache

@@ -1,0 +1,296 @@
+"""Alerts, pings and event hooks, against receivers on loopback."""
+
+import json
+import socket
+import threading
+import uuid
+from base64 import b64encode
+from email import message_from_bytes, policy
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from socketserver import StreamRequestHandler, ThreadingTCPServer
+from typing import NamedTuple
+from urllib.parse import parse_qs, urlsplit
+
+import pytest
+
+from nexrun.engine.events import Events
+from nexrun.observers.courier import finish_deliveries
+from nexrun.observers.pings import Pings
+from nexrun.timers.virtual import VirtualClock
+from tests.harness import wait_for
+
+SECRET = "opensesame"  # short and plain, so that no pattern for tokens would hide it
+
+
+class Request(NamedTuple):
+    method: str
+    path: str
+    query: dict
+    login: str
+    body: str
+
+
+class Web(BaseHTTPRequestHandler):
+    def do_POST(self):
+        url, length = urlsplit(self.path), int(self.headers["Content-Length"] or 0)
+        login, body = self.headers["Authorization"], self.rfile.read(length).decode()
+        self.server.got.append(Request(self.command, url.path, parse_qs(url.query), login, body))
+        self.send_response(self.server.statuses.pop(0) if self.server.statuses else 200)
+        self.end_headers()
+
+    do_GET = do_POST
+
+    def log_message(self, *_):
+        pass
+
+
+class Smtp(StreamRequestHandler):
+    def handle(self):
+        self.wfile.write(b"220 hello\r\n")
+        for line in self.rfile:
+            if line.upper().startswith(b"DATA"):
+                self.wfile.write(b"354 go on\r\n")
+                data = b"".join(iter(self.rfile.readline, b".\r\n"))
+                self.server.got.append(message_from_bytes(data, policy=policy.default))
+            self.wfile.write(b"250 ok\r\n")
+
+
+@pytest.fixture
+def listen():
+    servers = []
+
+    def start(handler=Web, statuses=()):
+        kind = ThreadingHTTPServer if handler is Web else ThreadingTCPServer
+        servers.append(server := kind(("127.0.0.1", 0), handler))
+        server.daemon_threads, server.got, server.statuses = True, [], list(statuses)
+        server.address = f"127.0.0.1:{server.server_address[1]}"
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        return server
+
+    yield start
+    for server in servers:
+        server.shutdown()
+        server.server_close()
+
+
+def titles(server):
+    return [json.loads(request.body)["title"].split(": ", 1)[1] for request in server.got]
+
+
+def test_a_hundred_failures_and_a_success_send_two_alerts_across_a_restart(site, listen):
+    web, smtp = listen(), listen(Smtp)
+    site.env["NEXRUN_HOST"] = "web-1"
+    site.env["NEXRUN_ALERTS"] = (
+        f"json://{web.address}/hook mailto://{smtp.address}?from=n@example.com&to=ops@example.com"
+    )
+    site.write("""
+        def sync():
+            if not told("go"):
+                raise OSError("cannot reach postgres://me:hunter2@db/main")
+
+        # A slot that load made it miss would be news too.
+        app.schedule(lambda s: s.call(sync).every("10ms").catch_up("1h", every=True))
+    """)
+    daemon = site.serve()
+    daemon.finished("sync", 100)
+    wait_for(lambda: web.got and smtp.got)
+    daemon.stop()
+    daemon = site.serve()
+    daemon.finished("sync", 10)
+    site.tell()
+    daemon.wait_for_log("run finished", 10, outcome="succeeded")
+    wait_for(lambda: len(web.got) > 1 and len(smtp.got) > 1)
+    daemon.stop()
+
+    assert titles(web) == ["sync is failing", "sync has recovered"]
+    failing, recovered = (json.loads(request.body) for request in web.got)
+    assert (failing["type"], recovered["type"]) == ("failure", "success")
+    assert "OSError: cannot reach" in failing["message"] and "hunter2" not in failing["message"]
+    assert "nexrun schedule:logs 1" in failing["message"]
+    assert [(mail["To"], mail["Subject"]) for mail in smtp.got] == [
+        ("ops@example.com", "nexrun on web-1: sync is failing"),
+        ("ops@example.com", "nexrun on web-1: sync has recovered"),
+    ]
+
+
+def test_an_overdue_task_alerts_once_and_a_refused_alert_is_tried_again(site, listen):
+    web = listen(statuses=[503])
+    site.write(
+        'app.schedule(lambda s: s.call(int).yearly().expect_success_every("100ms").name("rare"))',
+        f'App(alerts="json://{web.address}")',
+    )
+    daemon = site.serve()
+    wait_for(lambda: len(web.got) > 1)
+    site.run("reload")
+    daemon.stop()
+    assert titles(web) == ["rare is overdue"] * 2
+    assert "no run has succeeded for 100" in web.got[1].body
+
+
+@pytest.mark.parametrize(("tasks", "title"), [(1, "job 0 missed a run"), (20, "20 alerts")])
+def test_missed_slots_alert_once_and_a_flood_becomes_one_message(site, listen, tasks, title):
+    web = listen()
+    site.write(
+        f"""
+        from gevent.monkey import get_original
+
+        def hold_the_loop():
+            get_original("time", "sleep")(0.5)
+
+        @app.schedule
+        def tasks(schedule):
+            # With no success, there is no recovery between one missed slot and the next.
+            group = schedule.group().every("50ms").skip(lambda: True)
+            for number in range({tasks}):
+                group.call(int).name(f"job {{number}}")
+            schedule.call(hold_the_loop).at_start()
+        """,
+        f'App(alerts=["json://{web.address}"])',
+    )
+    daemon = site.serve()
+    wait_for(lambda: web.got)
+    daemon.stop()
+    assert titles(web) == [title]
+    assert "job 0 missed a run: the daemon was too busy" in web.got[0].body
+
+
+def test_pings_speak_the_protocol_of_healthchecks(site, listen):
+    web = listen()
+    site.write(
+        f"""
+        URL = "http://{web.address}/key"
+
+        def fail_once():
+            assert current_run().attempt > 1
+
+        @app.schedule
+        def tasks(schedule):
+            group = schedule.group().at_start()
+            group.call(fail_once).retry(1, backoff="1ms").ping(f"{{URL}}/good/?create=1")
+            group.call(int, "x").ping(f"{{URL}}/bad").name("bad")
+            group.call(time.sleep, 600).timeout("10ms").ping(f"{{URL}}/slow").name("slow")
+            group.call(int).ping("http://me:p%40ss@{web.address}/key/café").name("private")
+            schedule.call(int).every("50ms").skip(lambda: True).ping(f"{{URL}}/no").name("skipped")
+        """,
+        f'App(heartbeat="http://{web.address}/key/alive")',
+    )
+    daemon = site.serve()
+    wait_for(lambda: len(web.got) >= 9)
+    daemon.finished("skipped")
+    daemon.stop()
+
+    checks = {}
+    for request in web.got:
+        checks.setdefault(request.path.split("/")[2], []).append(request)
+    assert {check: [request.path for request in got] for check, got in checks.items()} == {
+        "alive": ["/key/alive"],
+        "good": ["/key/good/start", "/key/good/"],
+        "bad": ["/key/bad/start", "/key/bad/fail"],
+        "slow": ["/key/slow/start", "/key/slow/fail"],
+        "caf%C3%A9": ["/key/caf%C3%A9/start", "/key/caf%C3%A9"],
+    }
+    assert checks.pop("alive")[0].method == "GET"
+    ids = [{uuid.UUID(request.query["rid"][0]) for request in got} for got in checks.values()]
+    assert [len(one) for one in ids] == [1] * 4 and len(set.union(*ids)) == 4
+    assert checks["good"][0].query["create"] == ["1"]
+    assert "failed: ValueError" in checks["bad"][1].body
+    assert checks["caf%C3%A9"][0].login == f"Basic {b64encode(b'me:p@ss').decode()}"
+
+
+def test_a_run_by_hand_delivers_its_pings_before_it_exits(site, listen):
+    web = listen()
+    site.write(f'app.schedule(lambda s: s.call(int).yearly().ping("http://{web.address}/c"))')
+    site.run("schedule:run", "int")
+    assert [request.path for request in web.got] == ["/c/start", "/c"]
+
+
+def test_the_heartbeat_comes_each_minute_until_the_daemon_stops(listen):
+    web, clock, pings = listen(), VirtualClock(0), Pings(Events(), 1)
+    pings.beat(clock, f"http://{web.address}/alive")
+    clock.advance(179)
+    pings.stop(clock)
+    clock.advance(600)
+    finish_deliveries(40)
+    assert [request.path for request in web.got] == ["/alive"] * 3
+
+
+def test_event_hooks_get_events_in_order_whatever_other_hooks_do(site):
+    site.write("""
+        import asyncio
+
+        app.on_event(lambda event: time.sleep(600))
+        app.on_event(lambda event: sys.exit("broken hook"))
+        app.on_event(lambda event: note(f"{event.kind} {event.task} {event.run.id}", "plain"))
+
+        @app.on_event
+        async def later(event):
+            await asyncio.sleep(0.01)
+            note(f"{event.kind} {event.task} {event.run.id}", "async")
+
+        def job():
+            assert told("go")
+
+        app.schedule(lambda s: s.call(job).at_start())
+    """)
+    daemon = site.serve()
+    site.wait_for_notes(3, "async")
+    site.tell()
+    site.run("schedule:run", "job")
+    for file in ("plain", "async"):
+        assert site.wait_for_notes(6, file) == [
+            *("run_started job 1", "run_finished job 1", "task_failing job 1"),
+            *("run_started job 2", "run_finished job 2", "task_recovered job 2"),
+        ]
+    assert "broken hook" in daemon.wait_for_log("failed", 6, level="error")["exception"]
+
+
+def test_dead_and_stalled_receivers_hold_up_nothing_and_no_secret_is_logged(site, listen):
+    web, refusing = listen(), listen(statuses=[404] * 1000)
+    with socket.socket() as dead, socket.create_server(("127.0.0.1", 0), backlog=500) as stalled:
+        dead.bind(("127.0.0.1", 0))
+        addresses = [f"127.0.0.1:{each.getsockname()[1]}" for each in (stalled, dead)]
+        addresses += [refusing.address, web.address]
+        urls = [f"://me:{SECRET}@{address}/{SECRET}" for address in addresses]
+        site.write(
+            f"""
+            from nexrun.observers import courier, pings
+
+            # A stalled receiver never lets go, and the others are given up without a pause.
+            pings._PATIENCE = 600
+            pings.with_retries = lambda what, attempt, _: courier.with_retries(what, attempt, ())
+
+            @app.schedule
+            def tasks(schedule):
+                for number in range(120):
+                    stalled = f"http{urls[0]}/{{number}}"
+                    schedule.call(int).at_start().ping(stalled).name(f"crowd {{number}}")
+                task = schedule.call(int, "x").yearly().name("job")
+                for url in {urls}:
+                    task.ping(f"http{{url}}")
+            """,
+            f"App(alerts={[f'json{url}?rto=600' for url in urls]})",
+        )
+        daemon = site.serve("--log-level", "debug")
+        daemon.wait_for_log("run finished", 120, outcome="succeeded")
+        shown = [site.run("schedule:run", "job", code=1).stderr]
+        wait_for(lambda: len(web.got) == 3)
+        daemon.wait_for_log("was not delivered", 4)
+        daemon.kill()
+    errors = {line["error"] for line in daemon.log("a ping to 127.0.0.1 was not delivered")}
+    assert {error.split("] ")[-1] for error in errors} == {"HTTP status 404", "Connection refused"}
+    shown += [daemon.text(), site.run("schedule:list", "--json").stdout]
+    shown += [request.body for request in web.got]
+    assert SECRET not in "".join(shown)
+
+
+@pytest.mark.parametrize(
+    ("app", "cause"),
+    [
+        (f'App(alerts=["json://localhost", "nosuch://{SECRET}"])', "alert URL number 2"),
+        (f'App(heartbeat="localhost/{SECRET}")', "App(heartbeat=)"),
+    ],
+)
+def test_a_bad_url_is_refused_without_being_quoted(site, app, cause):
+    site.write("", app)
+    message = site.refuses("check")
+    assert cause in message and SECRET not in message
