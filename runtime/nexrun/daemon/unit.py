@@ -43,6 +43,8 @@ class Unit(NamedTuple):
     state: str
     user: str
     writable: Sequence[str] = ()
+    readable: Sequence[str] = ()
+    """What the sandbox must not hide, besides the above."""
     crontabs: Sequence[tuple[str, bool]] = ()
     http: str | None = None
     stop_timeout: float = 60
@@ -52,15 +54,10 @@ class Unit(NamedTuple):
         if not re.fullmatch(r"\w[\w.@-]*", self.user):
             raise NexrunError(f"{quoted(self.user)} is not a user's name")
         # Flags pin the app and its state, so that no variable can part the service from the shell.
-        nexrun = [
-            "-P",
-            "-m",
-            "nexrun",
-            *(["--app", self.app] if self.app else []),
-            "--state-dir",
-            self.state,
-        ]
-        serve = ["serve", "--stop-timeout", f"{self.stop_timeout:g}"]
+        nexrun = ["-P", "-m", "nexrun"]
+        nexrun += ["--app", self.app] if self.app else []
+        nexrun += ["--state-dir", self.state]
+        serve = ["serve", "--stop-timeout", f"{self.stop_timeout:.12g}"]
         serve += ["--http", self.http] if self.http else []
         for path, system in self.crontabs:
             serve += ["--system-crontab" if system else "--crontab", path]
@@ -73,10 +70,11 @@ After=network-online.target time-sync.target
 [Service]
 Type=notify
 User={self.user}
-WorkingDirectory={_text(self.folder)}/
+WorkingDirectory={_text(self.folder.rstrip("/"))}/
 EnvironmentFile=-/etc/nexrun.env
 ExecStart={self._command(*nexrun, *serve)}
 ExecReload={self._command(*nexrun, "reload")}
+SyslogIdentifier=nexrun
 Restart=on-failure
 RestartSec=2
 WatchdogSec=30
@@ -94,19 +92,23 @@ WantedBy=multi-user.target
 """
 
     def _command(self, *arguments: str) -> str:
-        return " ".join(
-            [_word(self.python), *(_word(word).replace("$", "$$") for word in arguments)]
-        )
+        # In a program's own path, systemd refuses quotes and has no way to escape "$".
+        program = ["/usr/bin/env"] * any(mark in self.python for mark in "$'\"\\")
+        words = (*program, self.python, *arguments)
+        return " ".join(_word(word).replace("$", "$$") for word in words)
 
     def _sandbox(self) -> str:
-        inside = self.state.startswith(self.folder + os.sep)
-        writable = [self.folder, *[self.state] * (not inside), *self.writable]
-        needed = [*writable, self.python, os.path.realpath(self.python)]
+        writable = [self.folder, *self.writable]
+        writable += [] if _any_under([self.state], writable) else [self.state]
+        needed = [*writable, self.python, *self.readable]
+        needed += [os.path.realpath(path) for path in needed]
+        if shared_tmp := _any_under(needed, _TEMPORARY):
+            writable += _TEMPORARY  # only a private one is writable by itself
         return f"""\
 ProtectSystem=strict
 ReadWritePaths={" ".join(map(_word, writable))}
 ProtectHome={"read-only" if _any_under(needed, _HOMES) else "yes"}
-PrivateTmp={"no" if _any_under(needed, _TEMPORARY) else "yes"}
+PrivateTmp={"no" if shared_tmp else "yes"}
 {_HARDENING}"""
 
 
