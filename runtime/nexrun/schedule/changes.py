@@ -1,13 +1,14 @@
 """What the next change of the clocks does to each task."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from datetime import UTC, tzinfo
 from functools import lru_cache
 from typing import NamedTuple
 
 from nexrun.schedule.task import Task
 from nexrun.schedule.times import clock_text, iso, moment_text
-from nexrun.schedule.triggers import Bounded, Calendar, Trigger
+from nexrun.schedule.triggers import Bounded, Calendar, LocalInterval, Trigger
 from nexrun.schedule.zones import DAY, Stretch, next_change
 from nexrun.text import plural
 
@@ -37,22 +38,25 @@ def next_changes(tasks: Iterable[Task], now: int) -> list[Change]:
 
 @lru_cache(maxsize=4096)
 def _effect(trigger: Trigger, change: Stretch) -> str | None:
-    calendar = trigger.inner if isinstance(trigger, Bounded) else trigger
-    if not isinstance(calendar, Calendar):
-        return None  # an interval follows elapsed time, and does not notice
-    if isinstance(trigger, Bounded) and not trigger.first <= change.start <= trigger.last:
+    shift = 0
+    if isinstance(trigger, Bounded):
+        if not trigger.first <= change.start <= trigger.last:
+            return None
+        trigger, shift = trigger.inner, trigger.shift
+    # An interval follows elapsed time, and notices only if it is kept to certain hours.
+    all_day = isinstance(trigger, LocalInterval) and trigger.windows == ((0, DAY - 1),)
+    if all_day or not isinstance(trigger, Calendar | LocalInterval):
         return None
-    # The wall times that are skipped or repeated, found by running the calendar in UTC.
+    # The wall times that are skipped or repeated, found by running the trigger in UTC.
     low, high = sorted((change.start + change.offset_before, change.start + change.offset))
-    walls = list(Calendar(UTC, calendar.days, False, calendar.times).slots(low - 1, high - 1))
-    if not walls:
+    on_the_wall = replace(trigger, zone=UTC, fixed=False)
+    if (first := on_the_wall.after(low - 1)) is None or first >= high:
         return None
-    which = clock_text(walls[0] % DAY) if len(walls) == 1 else plural(len(walls), "slot")
+    count = on_the_wall.count(low - 1, high - 1)
+    which, s = (clock_text(first % DAY), "s") if count == 1 else (plural(count, "slot"), "")
     if change.offset < change.offset_before:
-        return f"{which} comes twice; " + (
-            "it runs the first time only" if calendar.fixed else "it runs both times"
-        )
-    late = f"it runs once, at {clock_text(high % DAY)}"
-    return f"{which} does not exist that day; " + (
-        late if calendar.fixed else "it goes on after the gap"
-    )
+        then = "the first time only" if trigger.fixed else "both times"
+        return f"{which} come{s} twice; it runs {then}"
+    late = f"it runs once, at {clock_text((high + shift) % DAY)}"
+    then = late if trigger.fixed else "it goes on after the gap"
+    return f"{which} fall{s} in the gap; {then}"
