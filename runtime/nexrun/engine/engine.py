@@ -66,6 +66,8 @@ class Engine:
 
     def start(self, tasks: Iterable[Task], fresh: bool) -> None:
         """Begin to schedule, and return when that is under way. `fresh` runs `at_start` tasks."""
+        if self.journal.blind is not None:
+            self.journal.blind.step_up()
         self.scheduling = True
         self.add(tasks, fresh)
         self.journal.settle()
@@ -87,14 +89,15 @@ class Engine:
                 trigger, policy = task.trigger, task.policy
                 if id(trigger) not in prints:
                     prints[id(trigger)] = fingerprint(trigger)
-                cursor = max(now, through)
+                cursor = made = max(now, through)
+                once_a_boot = type(trigger) is AtStart and trigger.boot
                 if task.timing.frequency.once is not None:
                     cursor = max(now - int(policy.catch_up * 1000) - 1, through)
-                elif type(trigger) is AtStart and trigger.boot:
+                elif once_a_boot:
                     cursor = 0
-                scope = host if shared and policy.on_every_server else ""
+                scope = host if shared and (policy.on_every_server or once_a_boot) else ""
                 known = (prints[id(trigger)], cursor) if self.scheduling else ("", 0)
-                accounts.append(account := Account(task, scope, *known))
+                accounts.append(account := Account(task, scope, *known, made))
                 self.accounts[task.name] = account
         self.journal.enrol(accounts, partial(self._schedule, accounts, None, fresh))
 
@@ -122,6 +125,8 @@ class Engine:
             self.scheduling, self.heartbeat.heirs = False, None
             self.scheduler.clear()
             self.upkeep.stop()
+            if self.journal.blind is not None:
+                self.journal.blind.step_down()
             self.journal.post(partial(peers.set_role, role="retiring"))
 
     def drain(self, seconds: float = inf) -> bool:

@@ -24,8 +24,8 @@ _BEAT, _IDLE_BEAT, _IDLE_LOOK = 1.0, 2.5, 30.0
 _FENCE = 5.0
 # After the ledger's own outage every lease has run out. Give the living time to renew theirs.
 _AMNESTY = 3.0
-_STEP = 100
-_SKEW = 25
+# Milliseconds: a step of this host's clock, and a difference from the server's, that count.
+_STEP, _SKEW = 100, 25
 
 
 class Sighting(NamedTuple):
@@ -59,7 +59,7 @@ class Heartbeat:
         self._on_step = on_step
         self._on_fleet = on_fleet
         self._offset = clock.wall() - clock.monotonic() * 1000
-        self._clock_error: float | None = None
+        self._follows_server = False
         self._timer = 0
         self._looked = -inf
         self._in_touch_since = inf
@@ -79,30 +79,44 @@ class Heartbeat:
 
     def check_clock(self) -> bool:
         """Whether wall time has stepped, in which case the engine has been told."""
-        offset = self._clock.wall() - self._clock.monotonic() * 1000
-        if abs(step := offset - self._offset) < _STEP:
+        if abs(step := self._drift()) < _STEP:
             return False
-        self._offset = offset
+        if self._follows_server:  # so one host's wrong clock cannot use up the fleet's slots
+            self._hold_clock(_STEP)
+            step = 0
+        self._offset += step
         self._on_step(step)
         return True
 
     def wrote(self, batch: Batch, began: float) -> None:
         self._in_touch_since = min(self._in_touch_since, self._clock.monotonic())
-        if not self._journal.db.shared:
+        if batch.server_offset is None:
             return
         self._numbers[vitals.LEASE] = max(self._numbers[vitals.LEASE], began + LEASE)
         if batch.taken_for_dead:
             self._fence("the other hosts took this one for dead")
-        # Follow the server's clock, but not a single reading that was only slow to arrive.
-        error, before = batch.clock_error, self._clock_error
-        self._clock_error = error
-        if abs(error) > _SKEW and (before is None or abs(error - before) < _SKEW):
-            self._clock.skew += error
-            self._clock_error = 0.0
-            self.check_clock()
+        self._follow_server(*batch.server_offset)
 
     def lost_touch(self) -> None:
         self._in_touch_since = inf
+
+    def _drift(self) -> float:
+        return self._clock.wall() - self._clock.monotonic() * 1000 - self._offset
+
+    def _hold_clock(self, within: float) -> None:
+        # More than once, since the process may be held up between reading the two clocks.
+        while abs(drift := self._drift()) >= within:
+            self._clock.skew -= drift
+
+    def _follow_server(self, least: float, most: float) -> None:
+        """Move no further than the reading proves, so that a slow answer moves nothing."""
+        self._follows_server = True
+        if abs(step := min(max(self._offset, least), most) - self._offset) > _SKEW:
+            self._offset += step
+            self._hold_clock(1)
+            if step > _AMNESTY * 1000:  # every lease has aged by that much
+                self._in_touch_since = self._clock.monotonic()
+            self._on_step(step)
 
     def _beat(self, due: float) -> None:
         now = self._numbers[vitals.PULSE] = self._clock.monotonic()
@@ -138,8 +152,9 @@ class Heartbeat:
 
     def _look(self, posting: Posting) -> Sighting:
         """Runs in the ledger's thread."""
-        db, me = posting.db, posting.me
-        settled = self._clock.monotonic() - self._in_touch_since > _AMNESTY
+        db, me, heirs = posting.db, posting.me, self.heirs
+        leapt = posting.now - self._clock.wall() > _AMNESTY * 1000
+        settled = not leapt and self._clock.monotonic() - self._in_touch_since > _AMNESTY
         seen = Sighting([], [], [], orders.kills_for(db, me.id), posting.now)
         for peer in peers.listed_as_up(db):
             if peer.id == me.id:
@@ -148,8 +163,8 @@ class Heartbeat:
                 db, peer, me.place, self._host, posting.now
             ):
                 seen.alive.append(peer)
-            elif self.heirs is not None and (settled or peer.place == me.place or not db.shared):
-                by_key = {account.key: account for account in list(self.heirs.values())}
+            elif heirs is not None and (settled or peer.place == me.place or not db.shared):
+                by_key = {account.key: account for account in list(heirs.values())}
                 seen.dead.append(peer)
                 seen.taken_over.extend(peers.bury(posting, peer, partial(self._retry, by_key)))
         return seen
@@ -174,8 +189,7 @@ class Heartbeat:
             self._executor.start(record)  # type: ignore[arg-type]
         for id, reason in seen.kills:
             if (run := self._executor.find(id)) is not None:
-                confirm = partial(orders.confirm_kill, run=id, stack=where(run))
-                self._journal.post(lambda posting, confirm=confirm: confirm(posting.db))  # type: ignore[misc]
+                self._journal.post(partial(orders.confirm_kill, run=id, stack=where(run)))
                 cancel(run, reason)
         if self._journal.db.shared:
             me = self._journal.me

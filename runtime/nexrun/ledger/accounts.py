@@ -5,8 +5,9 @@ from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from hashlib import blake2b
 
+from nexrun.ledger.database import Row
 from nexrun.ledger.posting import Posting
-from nexrun.ledger.values import SCHEDULED, Account, Span
+from nexrun.ledger.values import MANUAL, SCHEDULED, Account, Span
 from nexrun.schedule.triggers import Trigger
 
 # Claims are written a little ahead. A cursor further ahead than this means the clock went back.
@@ -23,9 +24,10 @@ def enrol(posting: Posting, accounts: Sequence[Account]) -> list[tuple[int, int,
     db = posting.db
     sql = """
         SELECT tasks.name, tasks.scope, id, cursor, spent, fingerprint, zone, keep_runs, keep_days
-        FROM v CROSS JOIN tasks WHERE tasks.name = v.name AND tasks.scope = v.scope"""
-    names = list({(account.task.name, account.scope): None for account in accounts})
-    known = {row[:2]: row[2:] for row in db.many("name scope", sql, names)}
+        FROM v CROSS JOIN tasks WHERE tasks.name = v.name"""
+    names = list({(account.task.name,): None for account in accounts})
+    known = {row[:2]: row[2:] for row in db.many("name", sql, names)}
+    reached = _reached(known, posting.now) if db.shared else {}
     last_key = db.value("SELECT max(id) FROM tasks") or 0
     found, changed = [], {}
     for account in accounts:
@@ -48,12 +50,23 @@ def enrol(posting: Posting, accounts: Sequence[Account]) -> list[tuple[int, int,
                 cursor, spent = posting.now, _rewind(posting, account, key, cursor, spent)
             if row[3] != account.fingerprint:
                 cursor = account.cursor and max(cursor, account.cursor)
+        # What ran before `on_every_server` was added or taken away does not run again.
+        cursor = max(cursor, reached.get((task.name, not account.scope), 0))
         known[name] = now = (key, cursor, write_spans(spent), *settings)
         if now != row:
             changed[key] = name + now
         found.append((key, cursor, spent))
     columns = "name scope id cursor spent fingerprint zone keep_runs keep_days"
     db.many(columns, _SAVE, list(changed.values()), posting.now)
+    return found
+
+
+def _reached(known: dict[Row, Row], now: int) -> dict[tuple[str, bool], int]:
+    """How far each task has got: once for the fleet, and on any one host."""
+    found: dict[tuple[str, bool], int] = {}
+    for (name, scope), (_, cursor, *_) in known.items():
+        if found.get((name, bool(scope)), 0) < cursor <= now + _AHEAD:
+            found[name, bool(scope)] = cursor
     return found
 
 
@@ -75,13 +88,17 @@ def _rewind(
         f"WHERE task = ? AND kind = {SCHEDULED} AND outcome = 'missed' AND last_slot > ?",
         *(key, now),
     )
+    # A task that was new or changed while the clock was ahead has nothing before its first row.
+    sql = f"SELECT min(slot) FROM runs WHERE task = ? AND kind <> {MANUAL} AND last_slot > ?"
+    first = db.value(sql, key, now) or cursor + 1
     for id, slot, _ in missed:
         if (last := trigger.latest(slot - 1, now)) is None:
             db.query("DELETE FROM runs WHERE id = ?", id)
         else:
             sql = "UPDATE runs SET last_slot = ?, count = ? WHERE id = ?"
             db.query(sql, last, trigger.count(slot - 1, last), id)
-    return sorted([*spent, *without((now, cursor), ((a - 1, b) for _, a, b in missed))])
+    holes = [*spent, *((slot - 1, last) for _, slot, last in missed)]
+    return sorted([*spent, *without((max(now, first - 1), cursor), holes)])
 
 
 def without(span: Span, holes: Iterable[Span]) -> list[Span]:

@@ -8,6 +8,7 @@ from nexrun.ledger.database import Database
 from nexrun.ledger.posting import Posting
 from nexrun.ledger.retention import ROW_SIZE
 from nexrun.ledger.values import Account, Claim, Pause, Peer, Record, Span, Trouble
+from nexrun.timers.clock import Clock
 
 
 class Batch:
@@ -29,6 +30,7 @@ class Batch:
 
         self.error: BaseException | None = None
         self.ids: Span = (0, 0)
+        self.taken: list[Span] = []  # the runs that it makes this daemon's
         self.enrolled: list[tuple[int, int, Sequence[Span]]] = []
         self.holders: dict[str, int] = {}
         self.answers: list[Any] = []
@@ -36,15 +38,18 @@ class Batch:
         self.pauses: dict[str, Pause] | None = None
         self.last_served: int | None = None
         self.taken_for_dead = False
-        self.clock_error = 0.0
+        self.server_offset: tuple[float, float] | None = None
+        """The least and the most by which the server's clock is ahead of monotonic time."""
         self.size = 0
 
-    def write(self, db: Database, me: Peer, wall: Callable[[], float]) -> None:
+    def write(self, db: Database, me: Peer, clock: Clock) -> None:
+        asked = clock.monotonic() * 1000
         with db.transaction() as server_time:
-            self.clock_error = server_time - wall() if server_time else 0.0
+            if server_time:
+                self.server_offset = server_time - clock.monotonic() * 1000, server_time - asked
             if self.joining:
                 schema.migrate(db)
-            posting = Posting(db, me, server_time or wall())
+            posting = Posting(db, me, server_time or clock.wall())
             posting.next_id = max(posting.next_id, self.reserved + 1)
             if self.joining or not peers.renew(db, me.id, posting.now):
                 self.taken_for_dead = not self.joining
@@ -65,6 +70,7 @@ class Batch:
                 self.holders = peers.take_locks(posting, self.locks)
             self.answers = [call(posting) for call in self.calls]
             posting.close()
+            self.taken = [self.ids] * (self.ids[0] < self.ids[1]) + posting.taken_over
             self.troubles = posting.troubles
             self.size = posting.size + ROW_SIZE * (posting.next_id - posting.first_id)
             if self.calls:

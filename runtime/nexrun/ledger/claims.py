@@ -1,6 +1,6 @@
 """Claiming slots. Whoever moves a task's cursor to a slot runs it, and accounts for any gap."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 
 from nexrun.ledger.accounts import read_spans, within, without, write_spans
@@ -13,7 +13,7 @@ _UNRECORDED = "it may have run while the ledger could not be written"
 _NEVER = 2**62
 
 _UNUSUAL = """
-    SELECT id, cursor, spent, fingerprint FROM v CROSS JOIN tasks
+    SELECT id, cursor, spent FROM v CROSS JOIN tasks
     WHERE id = v.task AND NOT (cursor >= v.after AND cursor < v.slot AND spent = '')"""
 _OPEN = """
     INSERT INTO runs (id, task, slot, last_slot, started, kind, daemon, host)
@@ -29,59 +29,51 @@ _GAP = """
     SELECT v.*, 0, ?, ?, ?, ? FROM v"""
 
 
-def claim(posting: Posting, claims: Iterable[Claim], unrecorded: Span | None = None) -> None:
+def claim(posting: Posting, claims: Sequence[Claim], unrecorded: Span | None = None) -> None:
     """Give an id to each record that wins its slot. In `unrecorded`, slots may have started."""
-    together: list[Claim] = []
-    keys: set[int] = set()
-    for one in claims:
-        if one.kind == MANUAL:
-            _open(
-                posting, [(_number(posting, r), r.account.key, r.slot) for r in one.records], MANUAL
-            )
-            continue
-        own = {record.account.key for record in one.records}
-        if not keys.isdisjoint(own):
-            _claim_once_each(posting, together, unrecorded)
-            together, keys = [], set()
-        together.append(one)
-        keys |= own
-    _claim_once_each(posting, together, unrecorded)
-
-
-def _claim_once_each(posting: Posting, claims: list[Claim], unrecorded: Span | None) -> None:
-    db = posting.db
-    asked = [
-        (record.account.key, _NEVER if one.missed else one.after, one.slot)
-        for one in claims
-        for record in one.records
-    ]
-    unusual = {row[0]: row[1:] for row in db.many("task after slot", _UNUSUAL, asked)}
+    manual = [record for one in claims if one.kind == MANUAL for record in one.records]
+    _open(posting, [(_number(posting, r), r.account.key, r.slot) for r in manual], MANUAL)
+    claims = [one for one in claims if one.kind != MANUAL]
+    db, unusual = posting.db, _unusual(posting, claims)
     won: list[Row] = []
-    moved: list[Row] = []
     gaps: list[Row] = []
+    moved: dict[int, None] = {}
     for one in claims:
         slot = one.slot
         for record in one.records:
             key = record.account.key
             if key in unusual:
-                cursor, spent_text, fingerprint = unusual[key]
+                cursor, spent = unusual[key]
                 if slot <= cursor:
                     continue
-                spent = read_spans(spent_text)
-                moved.append((key, slot, write_spans([span for span in spent if span[1] > slot])))
-                # While a fleet is between two schedules, neither can tell what the other missed.
-                if fingerprint == record.account.fingerprint:
+                unusual[key] = slot, spent and [span for span in spent if span[1] > slot]
+                moved[key] = None
+                if one.missed or cursor < one.after:
                     spans = without((cursor, slot if one.missed else slot - 1), spent)
                     gaps += _gap_rows(posting, record.account, spans, one, unrecorded)
-                if one.missed or within(spent, slot):
+                if one.missed or (spent and within(spent, slot)):
                     continue
             won.append((_number(posting, record), key, slot))
     if won:
         _open(posting, won, SCHEDULED)
         db.query(_ADVANCE, won[0][0], won[-1][0])
-    db.many("id cursor spent", _MOVE, moved)
+    cursors = [(key, unusual[key][0], write_spans(unusual[key][1])) for key in moved]
+    db.many("id cursor spent", _MOVE, cursors)
     columns, me = "id task slot last_slot count outcome reason", posting.me
     db.many(columns, _GAP, gaps, posting.now, SCHEDULED, me.id, me.host)
+
+
+def _unusual(posting: Posting, claims: list[Claim]) -> dict[int, tuple[int, Sequence[Span]]]:
+    """The cursor and spent spans of each task, unless its one claim simply takes its next slot."""
+    asked = [
+        (record.account.key, _NEVER if one.missed else one.after, one.slot)
+        for one in claims
+        for record in one.records
+    ]
+    if len(claims) > 1 and len(keys := {row[0] for row in asked}) < len(asked):
+        asked = [(key, _NEVER, 0) for key in keys]
+    rows = posting.db.many("task after slot", _UNUSUAL, asked)
+    return {key: (cursor, read_spans(spent)) for key, cursor, spent in rows}
 
 
 def _number(posting: Posting, record: Record) -> int:
@@ -112,7 +104,7 @@ def _gap_rows(
             missed = outcome == "missed"
             reason = by.cause.words(account.task.zone, last) if missed else _UNRECORDED
             rows.append((id := posting.new_id(), account.key, first, last, count, outcome, reason))
-            posting.unrun.append((id, account.key))
+            posting.unrun[id] = account
             posting.judge(account.key, "missed", reason)
     return rows
 

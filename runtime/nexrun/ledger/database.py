@@ -1,8 +1,8 @@
 """The little in which the databases differ."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from nexrun.errors import NexrunError, require_extra
@@ -30,6 +30,10 @@ class Database(ABC):
     shared: bool
     """Whether other hosts may use it."""
     key_type: str
+    now: float | None = None
+    """The server's time when the transaction began."""
+    deadline: Callable[[], AbstractContextManager[object]] = nullcontext
+    """Around each wait on the network."""
 
     @abstractmethod
     def query(self, sql: str, *values: object) -> list[Row]: ...
@@ -68,7 +72,8 @@ class Database(ABC):
     @contextmanager
     def transaction(self, writing: bool = True) -> Iterator[float | None]:
         try:
-            yield self._begin(writing)
+            self.now = self._begin(writing)
+            yield self.now
             self.query("COMMIT")
         except BaseException as error:
             explained = self._explained(error)

@@ -138,9 +138,9 @@ class Journal:
         batch, self._next = self._next, Batch()
         batch.pauses_version = self._pauses_version
         if self.blind is not None:
-            self.blind.hand_in(batch, filter(self.is_local, self.accounts.values()))
+            self.blind.hand_in(batch, self.accounts.values(), self.is_local)
         self._writing = True
-        job = partial(batch.write, self.db, self.me, self._clock.wall)
+        job = partial(batch.write, self.db, self.me, self._clock)
         self._lane.submit(job, partial(self._flushed, batch, self._clock.monotonic()))
 
     def close(self, last: Callable[[Posting], object]) -> None:
@@ -198,7 +198,7 @@ class Journal:
         if batch.pauses is not None:
             self.pauses, self._pauses_version = batch.pauses, batch.pauses_version
         for account, (_, cursor, spent) in zip(batch.enrolling, batch.enrolled, strict=True):
-            account.cursor, account.spent = cursor, spent
+            account.cursor, account.spent, account.enrolled = cursor, spent, True
         if self.blind is not None:
             self.blind.written(self._next)
         self.listener.wrote(batch, began)
@@ -216,7 +216,7 @@ class Journal:
         later, self._next = self._next, Batch()
         kept = self._next
         kept.joining = batch.joining
-        kept.doubted = batch.doubted + [batch.ids] * (batch.ids[0] < batch.ids[1])
+        kept.doubted = batch.doubted + batch.taken
         kept.enrolling = batch.enrolling + later.enrolling
         kept.results = batch.results + later.results
         batch.error = error

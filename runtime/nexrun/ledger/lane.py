@@ -5,24 +5,19 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from gevent import Timeout, get_hub
+from gevent import get_hub
 
-from nexrun.ledger.database import LedgerError
 from nexrun.system.native import SimpleQueue, start_thread
 
 Then = Callable[[Any, BaseException | None], object]
 
 
 class Lane:
-    """Does one job at a time, in order, and calls `then(result, error)` back in the hub.
+    """Does one job at a time, in order, and calls `then(result, error)` back in the hub."""
 
-    `patience` ends a wait on the network, which gevent has made cooperative in this thread too.
-    """
-
-    def __init__(self, patience: float | None = None) -> None:
+    def __init__(self) -> None:
         self._jobs: SimpleQueue[tuple[Callable[[], object], Then] | None] = SimpleQueue()
         self._done: deque[Callable[[], object]] = deque()
-        self._patience = patience
         self._bell: Any = None
 
     def submit(self, job: Callable[[], object], then: Then) -> None:
@@ -43,17 +38,11 @@ class Lane:
         while item := self._jobs.get():
             job, then = item
             try:
-                self._done.append(partial(then, self._patiently(job), None))
+                self._done.append(partial(then, job(), None))
             except Exception as error:
                 self._done.append(partial(then, None, error))
             del item, job, then
             self._bell.send()
-
-    def _patiently(self, job: Callable[[], object]) -> object:
-        if self._patience is None:
-            return job()
-        with Timeout(self._patience, LedgerError("the ledger's server does not answer")):
-            return job()
 
     def _deliver(self) -> None:
         while self._done:

@@ -2,34 +2,52 @@
 
 import os
 import time
+from functools import partial
 
-from nexrun.ledger import peers, schema
+from gevent import Timeout
+
+from nexrun.ledger import orders, peers, schema
 from nexrun.ledger.blind import Blind
-from nexrun.ledger.database import LedgerError, connect
+from nexrun.ledger.database import Database, LedgerError, connect
 from nexrun.ledger.journal import Journal
 from nexrun.ledger.lane import Lane
 from nexrun.ledger.mark import Mark
-from nexrun.ledger.values import Peer
+from nexrun.ledger.values import Pause, Peer
 from nexrun.system.state import StateFolder
 from nexrun.timers.clock import Clock
 
-# How long a write may wait for a lock on the file, or for the server, before the ledger is down.
-_FILE_PATIENCE, _SERVER_PATIENCE = 1.0, 5.0
+# How long a statement may wait for a lock on the file, or for the server.
+_FILE_PATIENCE, _WRITER_PATIENCE, _READER_PATIENCE = 1.0, 5.0, 60.0
 
 
 def open_journal(clock: Clock, state: StateFolder, url: str, role: str) -> Journal:
     """Raises if the ledger is damaged or too new. One that is only out of reach is tried later."""
     writer, reader = (connect(url, state, _FILE_PATIENCE) for _ in range(2))
+    writer.deadline = partial(_deadline, writer, _WRITER_PATIENCE)
+    reader.deadline = partial(_deadline, reader, _READER_PATIENCE)
+    pauses, claimed = ({}, 0) if reader.shared else _first_look(reader)
     id = int.from_bytes(os.urandom(6))
     state.locks.take(peers.life_lock(id))
     me = Peer(id, state.host(), peers.place_of(state), os.getpid(), role, int(time.time() * 1000))
-    if not writer.shared:
-        try:
-            with reader.transaction(writing=False):
-                schema.format_of(reader)
-                reader.verify()
-        except LedgerError:
-            reader.close()
-    lanes = (Lane(_SERVER_PATIENCE), Lane(60)) if writer.shared else (Lane(), Lane())
-    blind = Blind(Mark(state)) if role == "serve" else None
-    return Journal(clock, me, (writer, lanes[0]), (reader, lanes[1]), blind)
+    blind = Blind(clock, Mark(state), state.locks, claimed) if role == "serve" else None
+    journal = Journal(clock, me, (writer, Lane()), (reader, Lane()), blind)
+    journal.pauses = pauses
+    return journal
+
+
+def _first_look(db: Database) -> tuple[dict[str, Pause], int]:
+    """The pauses and the last slot claimed. They hold even if the file cannot be written."""
+    try:
+        with db.transaction(writing=False):
+            found = schema.format_of(db)
+            db.verify()
+            if found:
+                return orders.pauses(db), db.value("SELECT max(cursor) FROM tasks") or 0
+    except LedgerError:
+        db.close()
+    return {}, 0
+
+
+def _deadline(db: Database, seconds: float) -> Timeout:
+    """gevent has made the wait cooperative in the ledger's threads too."""
+    return Timeout(seconds, LedgerError(f"the ledger {db.name} does not answer"))

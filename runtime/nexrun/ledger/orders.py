@@ -1,6 +1,7 @@
 """What operators ask of every daemon: pauses and kills."""
 
 from nexrun.ledger.database import Database
+from nexrun.ledger.posting import Posting
 from nexrun.ledger.values import Pause
 from nexrun.text import storable
 
@@ -43,8 +44,8 @@ def kills_for(db: Database, daemon: int) -> list[tuple[int, str]]:
     )
 
 
-def confirm_kill(db: Database, run: int, stack: str) -> None:
-    db.query("UPDATE kills SET stack = ? WHERE run = ?", storable(stack), run)
+def confirm_kill(posting: Posting, run: int, stack: str) -> None:
+    posting.db.query("UPDATE kills SET stack = ? WHERE run = ?", storable(stack), run)
 
 
 def stack_of_killed(db: Database, run: int) -> str:

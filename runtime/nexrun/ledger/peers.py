@@ -77,6 +77,7 @@ def bury(
         record.id, record.attempt, record.started = id, attempt + 1, started
         record.attempts = [*json.loads(attempts or "[]"), cut]
         taken.append(record)
+        posting.taken_over.append((id - 1, id))
     sql = "UPDATE runs SET attempt = v.attempt, daemon = ?, host = ? FROM v WHERE runs.id = v.id"
     db.many("id attempt", sql, [(record.id, record.attempt) for record in taken], me.id, me.host)
     interrupt(posting, DIED, "daemon = ?", peer.id)

@@ -1,5 +1,6 @@
 """The ledger in PostgreSQL, in a schema of its own, shared by a fleet."""
 
+import json
 import re
 from collections.abc import Sequence
 from functools import lru_cache
@@ -16,17 +17,22 @@ _TEXT = {"name", "scope", "fingerprint", "zone", "spent", "outcome", "reason", "
 _TEXT |= {"traceback", "attempts"}
 _REAL = {"started", "finished", "keep_days"}
 _DEFAULTS = {"connect_timeout": "3", "tcp_user_timeout": "4000", "application_name": "nexrun"}
-# A writer that freezes in its turn is thrown out, so that it cannot stop the fleet. The plans
-# that go through an index are the right ones, but small or young tables have no statistics.
+_DEFAULTS |= {"keepalives_idle": "5", "keepalives_interval": "1", "client_encoding": "UTF8"}
+# The plans that go through an index are the right ones, but young tables have no statistics.
 _BEGIN = (
     "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL search_path = nexrun; SET LOCAL jit = off; "
     "SET LOCAL enable_seqscan = off"
 )
+_NOW = "SELECT extract(epoch FROM clock_timestamp())::float8 * 1000"
+# A writer that freezes in its turn is thrown out, so that it cannot stop the fleet. A claim must
+# be on the disk before its run starts, whatever the server's default.
 _TAKE_TURN = (
     f"{_BEGIN}; SET LOCAL idle_in_transaction_session_timeout = '2s'; "
+    "SET LOCAL tcp_user_timeout = '2s'; "
     "SET LOCAL enable_hashjoin = off; SET LOCAL enable_mergejoin = off; "
-    f"SELECT pg_advisory_xact_lock({_WRITERS_TURN}); "
-    "SELECT extract(epoch FROM clock_timestamp())::float8 * 1000"
+    "SELECT set_config('synchronous_commit', 'on', true) "
+    "WHERE current_setting('synchronous_commit') = 'off'; "
+    f"SELECT pg_advisory_xact_lock({_WRITERS_TURN}); {_NOW}"
 )
 
 
@@ -54,10 +60,8 @@ class Postgres(Database):
         self._connection: psycopg.Connection[Row] | None = None
 
     def query(self, sql: str, *values: object) -> list[Row]:
-        if self._connection is None:
-            conninfo = psycopg.conninfo.make_conninfo(**self._options)
-            self._connection = psycopg.connect(conninfo, autocommit=True, prepare_threshold=None)
-        cursor = self._connection.execute(_placeholders(sql), values or None)
+        with self.deadline():
+            cursor = self._connected().execute(_placeholders(sql), values or None)
         while cursor.nextset():
             pass
         return cursor.fetchall() if cursor.rownumber is not None else []
@@ -65,14 +69,22 @@ class Postgres(Database):
     def many(self, columns: str, sql: str, rows: Sequence[Row], *values: object) -> list[Row]:
         if not rows:
             return []
-        return self.query(_with_rows(columns, sql), *map(list, zip(*rows, strict=True)), *values)
+        arrays = map(_array, columns.split(), zip(*rows, strict=True))
+        return self.query(_with_rows(columns, sql), *arrays, *values)
 
     def has_tables(self) -> bool:
-        return self.value("SELECT to_regclass('nexrun.meta')") is not None
+        # Unlike to_regclass, this sees what the writer before us has just made.
+        sql = "SELECT 1 FROM pg_tables WHERE schemaname = 'nexrun' AND tablename = 'meta'"
+        return bool(self.query(sql))
 
     def prepare(self) -> None:
+        if (encoding := self.value("SHOW server_encoding")) not in ("UTF8", "SQL_ASCII"):
+            raise Refused(
+                f"the ledger {self.name} has the encoding {encoding}, which cannot hold all that "
+                "runs print; create the database with ENCODING 'UTF8'"
+            )
         # Asking first lets a role that owns the schema, and may not create one, get by.
-        if self.value("SELECT to_regnamespace('nexrun')") is None:
+        if not self.query("SELECT 1 FROM pg_namespace WHERE nspname = 'nexrun'"):
             self.query("CREATE SCHEMA nexrun")
 
     def size(self) -> int:
@@ -85,8 +97,20 @@ class Postgres(Database):
             self._connection.close()
             self._connection = None
 
+    def _connected(self) -> psycopg.Connection[Row]:
+        if self._connection is None:
+            # Bound by the client, a statement is one message: the server counts a writer that
+            # is cut off halfway through it as idle, and throws it out.
+            self._connection = psycopg.connect(
+                psycopg.conninfo.make_conninfo(**self._options),
+                autocommit=True,
+                prepare_threshold=None,
+                cursor_factory=psycopg.ClientCursor,
+            )
+        return self._connection
+
     def _begin(self, writing: bool) -> float | None:
-        sql = _TAKE_TURN if writing else _BEGIN
+        sql = _TAKE_TURN if writing else f"{_BEGIN}; {_NOW}"
         was_open = self._connection is not None
         try:
             now: float | None = self.value(sql)
@@ -108,6 +132,11 @@ class Postgres(Database):
         return (Refused if refused else LedgerError)(
             f"the ledger {self.name} cannot be used: {text}"
         )
+
+
+def _array(name: str, column: Row) -> object:
+    """Numbers go as one literal: psycopg is slow at long lists, and refuses mixed ones."""
+    return list(column) if name in _TEXT else f"{{{json.dumps(column)[1:-1]}}}"
 
 
 @lru_cache(maxsize=256)

@@ -1,7 +1,8 @@
 """One writing transaction, and the rows and news that its steps share."""
 
-from nexrun.ledger.database import Database, Row
-from nexrun.ledger.values import FOLDED, SCHEDULED, TROUBLES, Peer, Record, Trouble
+from nexrun.ledger.database import Database
+from nexrun.ledger.schema import known_format
+from nexrun.ledger.values import MANUAL, SCHEDULED, TROUBLES, Account, Peer, Record, Span, Trouble
 
 
 class Posting:
@@ -10,11 +11,13 @@ class Posting:
         self.me = me
         self.now = int(now)
         self.next_id: int
-        self.next_id, self.pauses_version = db.query("SELECT next_run, pauses FROM meta")[0]
+        [(found, self.next_id, self.pauses_version)] = db.query(_META)
+        known_format(db, found)  # a newer peer may have moved it on
         self.first_id = self.next_id
         self.size = 0  # roughly, the bytes that it adds
         self.troubles: list[Trouble] = []
-        self.unrun: list[Row] = []
+        self.taken_over: list[Span] = []
+        self.unrun: dict[int, Account] = {}
         self._verdicts: list[tuple[int, int, str, Record | None]] = []
 
     def new_id(self) -> int:
@@ -36,17 +39,18 @@ class Posting:
             self.db.query("UPDATE meta SET next_run = ?", self.next_id)
 
     def _merge_unrun(self) -> None:
-        """A skipped or missed row joins the row before it, if that has the same reason."""
-        rounds: list[dict[int, Row]] = []
-        depth: dict[int, int] = {}
-        for id, task in sorted(self.unrun):
-            index = depth[task] = depth.get(task, -1) + 1
-            rounds += [{}] * (index == len(rounds))
-            rounds[index][task] = (id, task)
-        for rows in rounds:
-            merged = self.db.many("id task", _MERGEABLE, list(rows.values()))
-            self.db.many("id gone last_slot count finished", _WIDEN, merged)
-            self.db.many("id", _DELETE, [(row[1],) for row in merged])
+        """A skipped or missed row joins the row of the slot before, if that has the same reason."""
+        pairs = self.db.many("id", _MERGEABLE, [(id,) for id in self.unrun])
+        joined: dict[int, int] = {}
+        wider: dict[int, tuple[int, int, int, float]] = {}
+        for id, slot, last_slot, count, finished, old, old_last_slot in sorted(pairs):
+            # Once the clock has gone back, slots that ran earlier may lie between the two.
+            if self.unrun[id].task.trigger.after(old_last_slot) == slot:
+                first = joined[id] = joined.get(old) or old
+                gained = wider[first][2] if first in wider else 0
+                wider[first] = (first, last_slot, gained + count, finished)
+        self.db.many("id last_slot count finished", _WIDEN, list(wider.values()))
+        self.db.many("id", _DELETE, [(id,) for id in joined])
 
     def _weigh_verdicts(self) -> None:
         keys = [(task,) for task in {verdict[0] for verdict in self._verdicts}]
@@ -65,14 +69,15 @@ class Posting:
         self.db.many("id trouble", sql, list(changed.items()))
 
 
+_META = "SELECT format, next_run, pauses FROM meta"
 _MERGEABLE = f"""
-    SELECT old.id, new.id, new.last_slot, new.count, new.finished
+    SELECT new.id, new.slot, new.last_slot, new.count, new.finished, old.id, old.last_slot
     FROM v CROSS JOIN runs new CROSS JOIN runs old
-    WHERE new.id = v.id AND old.id = (
-        SELECT id FROM runs WHERE task = v.task AND id < v.id AND kind IN ({SCHEDULED}, {FOLDED})
+    WHERE new.id = v.id AND new.kind = {SCHEDULED} AND old.id = (
+        SELECT id FROM runs WHERE task = new.task AND id < new.id AND kind <> {MANUAL}
         ORDER BY id DESC LIMIT 1)
     AND old.kind = {SCHEDULED} AND old.outcome = new.outcome AND old.reason = new.reason
-    AND old.last_slot < new.slot AND NOT EXISTS (SELECT 1 FROM details WHERE run = new.id)"""
+    AND NOT EXISTS (SELECT 1 FROM details WHERE run = new.id)"""
 _WIDEN = """
     UPDATE runs SET last_slot = v.last_slot, count = runs.count + v.count, finished = v.finished
     FROM v WHERE runs.id = v.id"""

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from nexrun.ledger.database import Database
 from nexrun.ledger.schema import FAILED
-from nexrun.ledger.values import MANUAL, SCHEDULED, TROUBLES
+from nexrun.ledger.values import FOLDED, MANUAL, SCHEDULED, TROUBLES
 
 
 class Line(NamedTuple):
@@ -106,6 +106,11 @@ def around(db: Database, key: int, instant: int) -> list[Line]:
         f"SELECT id FROM runs WHERE task = ? AND id > ? AND kind = {SCHEDULED} ORDER BY id LIMIT 1"
     )
     return before + lines(db, sql, key, before[0].id if before else 0)
+
+
+def folded(db: Database, key: int) -> list[Line]:
+    """The rows that count the task's pruned runs."""
+    return lines(db, f"SELECT id FROM runs WHERE task = ? AND kind = {FOLDED}", key)
 
 
 def details(db: Database, id: int) -> Details:

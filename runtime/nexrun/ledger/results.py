@@ -52,7 +52,7 @@ def finish(posting: Posting, records: Sequence[Record]) -> None:
             attempt = r.attempt if r.started else 0
             others.append((r.id, r.started, r.finished, attempt, r.outcome, reason))
             if r.outcome == "skipped":
-                posting.unrun.append((r.id, r.account.key))
+                posting.unrun[r.id] = r.account
     db.many("id started finished", _SUCCEED, plain, me)
     db.many("id started finished attempt outcome reason", _FINISH, others, me)
     _save_details(posting, written)

@@ -8,7 +8,9 @@ from nexrun.schedule.zones import DAY
 
 STEP = 2000
 ROW_SIZE = 170
-_PRUNABLE = f"task = ? AND kind <> {FOLDED} AND outcome <> 'running'"
+# A very long gap may come from a wrong clock. Its row is what makes those slots due again.
+_PRUNABLE = f"""task = ? AND kind <> {FOLDED} AND outcome <> 'running'
+    AND (outcome <> 'missed' OR last_slot - slot < {30 * DAY})"""
 
 _SURPLUS = f"""
     SELECT id FROM runs WHERE {_PRUNABLE} AND outcome = 'succeeded' AND id > ? AND id <= (
@@ -74,11 +76,11 @@ def fold(db: Database, ids: Sequence[int]) -> None:
     db.many("id", f"DELETE FROM runs WHERE id IN (SELECT id FROM v) AND kind <> {FOLDED}", rows)
     for task, outcome, id, first, last, count, finished, newest in totals:
         sql = f"""
-            SELECT id, slot, last_slot, count FROM runs
-            WHERE task = ? AND id < ? AND outcome = ? AND kind = {FOLDED} ORDER BY id LIMIT 1"""
-        for old, old_first, old_last, old_count in db.query(sql, task, id, outcome):
-            db.query("DELETE FROM runs WHERE id = ?", id := old)
-            first, last, count = min(first, old_first), max(last, old_last), count + old_count
+            DELETE FROM runs WHERE task = ? AND outcome = ? AND kind = {FOLDED}
+            RETURNING id, slot, last_slot, count, finished"""
+        for old in db.query(sql, task, outcome):
+            id, first, last = min(id, old[0]), min(first, old[1]), max(last, old[2])
+            count, finished = count + old[3], max(finished or 0, old[4] or 0) or None
         db.query(
             f"""INSERT INTO runs (id, task, kind, slot, last_slot, count, finished, attempt,
                                   outcome, reason, daemon, host)

@@ -24,6 +24,7 @@ MIGRATIONS = (
     CREATE INDEX runs_going ON runs (id) WHERE outcome = 'running';
     CREATE INDEX runs_failed ON runs (id, task)
         WHERE outcome = 'failed' OR outcome = 'timed_out' OR outcome = 'interrupted';
+    CREATE INDEX runs_folded ON runs (task) WHERE kind = 2;
     CREATE TABLE details (
         run {key} PRIMARY KEY, size BIGINT NOT NULL,
         attempts TEXT NOT NULL, traceback TEXT NOT NULL, output TEXT NOT NULL);
@@ -42,7 +43,10 @@ FAILED = "(outcome = 'failed' OR outcome = 'timed_out' OR outcome = 'interrupted
 
 
 def format_of(db: Database) -> int:
-    found: int = db.value("SELECT format FROM meta") if db.has_tables() else 0
+    return known_format(db, db.value("SELECT format FROM meta") if db.has_tables() else 0)
+
+
+def known_format(db: Database, found: int) -> int:
     if found > len(MIGRATIONS):
         raise Unreadable(
             f"the ledger {db.name} has format {found}, from a newer nexrun, and was left as it is; "

@@ -37,10 +37,7 @@ class SQLite(Database):
         return found
 
     def has_tables(self) -> bool:
-        names = {name for (name,) in self.query("SELECT name FROM sqlite_master")}
-        if names and "meta" not in names:
-            raise self._damaged("it holds another program's tables")
-        return bool(names)
+        return self._is_a_ledger(self._connected())
 
     def verify(self) -> None:
         if self.size() < 32 * 1024**2 and (found := self.value("PRAGMA quick_check(1)")) != "ok":
@@ -74,15 +71,25 @@ class SQLite(Database):
                 cached_statements=256,
             )
             try:
+                self._is_a_ledger(made)  # the journal mode is kept in the file, so look first
                 made.executescript(
-                    "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;"
+                    "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA fullfsync = ON;"
                     "PRAGMA journal_size_limit = 8388608; PRAGMA temp_store = MEMORY"
                 )
-            except sqlite3.Error:
+            except BaseException:
                 made.close()
                 raise
             self._connection = made
         return self._connection
+
+    def _is_a_ledger(self, connection: sqlite3.Connection) -> bool:
+        """False if the file is empty. Raises if it is something else."""
+        sql = """SELECT (SELECT count(*) FROM sqlite_master),
+            (SELECT count(*) FROM pragma_table_info('meta') WHERE name = 'format')"""
+        [(tables, ours)] = connection.execute(sql).fetchall()
+        if tables and not ours:
+            raise self._damaged("it holds another program's tables")
+        return bool(ours)
 
     def _explained(self, error: BaseException) -> BaseException:
         if not isinstance(error, sqlite3.Error):

@@ -31,14 +31,18 @@ Span = tuple[int, int]
 class Account:
     """A task in the ledger. `scope` is a host, or empty for a task that all hosts share."""
 
-    __slots__ = ("cursor", "fingerprint", "key", "scope", "spent", "task")
+    __slots__ = ("cursor", "enrolled", "fingerprint", "key", "made", "scope", "spent", "task")
 
-    def __init__(self, task: "Task", scope: str, fingerprint: str, cursor: int) -> None:
+    def __init__(
+        self, task: "Task", scope: str, fingerprint: str, cursor: int, made: int = 0
+    ) -> None:
         self.task = task
         self.scope = scope
         self.fingerprint = fingerprint
         self.cursor = cursor  # on enrolling, every slot up to here was accounted for
         self.spent: Sequence[Span] = ()  # what had run, beyond that, before the clock went back
+        self.made = made  # when this process first knew of the task
+        self.enrolled = False  # until it is, the cursor is only a guess
         self.key = 0
 
 

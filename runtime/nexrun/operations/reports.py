@@ -56,7 +56,7 @@ class Reports:
     def __init__(self, db: Database, state: StateFolder, me: int = 0) -> None:
         self.db = db
         self.where = db.name if db.shared else state
-        self.now = int(time.time() * 1000)
+        self.now = int(db.now or time.time() * 1000)
         self._state = state
         self._me = me
 

@@ -2,7 +2,7 @@
 
 from nexrun.ledger import queries
 from nexrun.ledger.queries import Line
-from nexrun.ledger.values import MANUAL, pause_of
+from nexrun.ledger.values import FOLDED, MANUAL, pause_of
 from nexrun.operations.reports import Json, Reports, line_as_json
 from nexrun.schedule.durations import brief
 from nexrun.schedule.times import moment_text
@@ -27,8 +27,10 @@ def why(reports: Reports, task: str, at: int | None = None) -> Json:
         lines = reports.history(task, _RECENT)
         notes += ["No slot has come due yet."] * (not lines)
     else:
-        near = [line for key in queries.keys_of(db, task) for line in queries.around(db, key, at)]
-        lines = [line for line in near if line.slot <= at <= line.last_slot]
+        keys = queries.keys_of(db, task)
+        near = [line for key in keys for line in queries.around(db, key, at)]
+        pruned = [line for key in keys for line in queries.folded(db, key)]
+        lines = _holding(at, [line for line in near if line.kind != FOLDED]) or _holding(at, pruned)
         if not lines:
             lines = sorted(near, reverse=True)
             nearest = " The nearest:" if lines else ""
@@ -36,6 +38,10 @@ def why(reports: Reports, task: str, at: int | None = None) -> Json:
         lines = reports.settled(lines)
     slots = [line_as_json(line) | {"text": sentence(line, now)} for line in lines]
     return {"task": task, "notes": notes, "slots": slots}
+
+
+def _holding(instant: int, lines: list[Line]) -> list[Line]:
+    return [line for line in lines if line.slot <= instant <= line.last_slot]
 
 
 def sentence(line: Line, now: int) -> str:
