@@ -1,0 +1,104 @@
+"""The web through a reload, a stop, a ledger's outage, and on a fleet."""
+
+import signal
+import sqlite3
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+from tests.harness import wait_for
+from tests.postgres import PASSWORD
+from tests.web.served import PATIENT, reply
+
+APP = """
+    @app.schedule
+    def tasks(schedule):
+        schedule.call(wait_until_told).name("long").yearly()
+        schedule.call(lambda: None).name("quick").yearly()
+        schedule.call(lambda: 1 / 0).name("local").yearly().on_every_server()
+"""
+
+
+def test_the_port_survives_a_reload_and_the_old_worker_answers_no_more(site, serve):
+    site.write(APP)
+    web = serve(site)
+    web.run("quick")
+    going = web.order("run", task="long")["id"]
+    site.write(APP.replace("quick", "newer"))
+    with ThreadPoolExecutor() as pool:
+        reloading = pool.submit(site.run, "reload")
+        while not reloading.done():
+            assert web.get("/healthz", follow_redirects=True).status_code == 200
+        reloading.result()
+    assert [task["name"] for task in web.ask("/api/tasks")["tasks"]] == ["long", "newer", "local"]
+    assert "Its history is still in the ledger" in web.page("/task", name="quick")
+    assert web.order("kill", run=going)["runs"][0]["outcome"] == "cancelled"
+
+
+def test_a_connection_to_the_old_worker_is_sent_on_to_the_new(site, serve):
+    site.write(PATIENT + APP)
+    web = serve(site)
+    early = web.connect()
+    web.order("run", task="long")  # keeps the old worker, which by now has accepted `early`
+    site.run("reload")
+    early.sendall(b"GET /runs?show=failed HTTP/1.1\r\n\r\n")
+    answer = reply(early)
+    assert answer.startswith(b"HTTP/1.1 307") and b"Location: /runs?show=failed\r\n" in answer
+
+
+def test_a_daemon_that_is_stopping_says_so_and_starts_nothing(site, serve):
+    site.write(APP)
+    web = serve(site)
+    web.order("run", task="long")
+    web.daemon.process.send_signal(signal.SIGTERM)
+    wait_for(lambda: web.get("/healthz").json() == {"status": "stopping"})
+    assert "The daemon is stopping" in web.page("/")
+    assert web.post("/api/run", json={"task": "long"}).status_code == 503
+
+
+def test_pages_say_when_the_ledger_is_down_and_runs_can_still_be_killed(site, serve):
+    site.write(APP)
+    web = serve(site)
+    web.run("quick")
+    web.page("/metrics")
+    going = web.order("run", task="long")["id"]
+    with closing(sqlite3.connect(site.state / "ledger.db", timeout=40)) as other:
+        other.execute("BEGIN IMMEDIATE")
+        assert web.post("/api/pause", json={"task": "quick"}).status_code == 503
+        health = web.stranger.get("/healthz")
+        assert (health.status_code, health.json()) == (503, {"status": "ledger down"})
+        assert "The ledger is down" in web.page("/") and ">Kill<" in web.page("/")
+        for path in ("/timeline", "/task?name=long", "/runs", f"/runs/{going}", "/api/runs"):
+            answer = web.get(path)
+            assert answer.status_code == 503 and "he ledger is down" in answer.text
+        metrics = web.page("/metrics")
+        assert "nexrun_ledger_up 0" in metrics and 'timestamp_seconds{task="quick"}' in metrics
+        assert web.order("kill", task="long")["runs"][0]["outcome"] == "cancelled"
+    wait_for(lambda: web.get("/healthz").is_success)
+    assert web.ended(going)["outcome"] == "cancelled"
+    assert not web.daemon.log("a web request failed")
+
+
+def test_one_host_shows_and_controls_the_fleet(sites, serve, postgres_url):
+    def host(name):
+        site = sites(name)
+        site.write(APP)
+        site.env["NEXRUN_HOST"] = name
+        return serve(site, "--ledger", postgres_url)
+
+    near, far = host("near"), host("far")
+    failures = [near.run("local")["id"], far.run("local")["id"]]
+    far.run("quick")
+    going = far.order("run", task="long")["id"]
+    far.order("pause", task="quick")
+
+    local, long, quick = near.ask("/api/tasks")["tasks"]
+    assert [run["id"] for run in local["recent"]] == failures[::-1]
+    assert [task["state"] for task in (local, long, quick)] == ["failing", "running", "paused"]
+    marks = near.ask("/api/timeline", q="local")["tasks"][0]["marks"]
+    assert sum(mark["slots"] for mark in marks if mark["outcome"] == "failed") == 2
+    assert 'timestamp_seconds{task="quick"}' in near.page("/metrics")
+    for path in ("/", "/runs?show=running", "/task?name=local", f"/runs/{going}"):
+        text = near.get(path).raise_for_status().text
+        assert ">far" in text and PASSWORD not in text
+    assert "No such task" in near.page("/timeline", q="nothing")
+    assert near.order("kill", run=going)["runs"][0]["outcome"] == "cancelled"
