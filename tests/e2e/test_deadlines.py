@@ -1,5 +1,7 @@
 """What a deadline guarantees, in a real daemon. benchmarks/deadlines.py times it."""
 
+import re
+
 import pytest
 
 from tests.harness import is_gone, wait_for
@@ -84,23 +86,45 @@ def tasks(s):
     assert held["at"].startswith(f"{site.folder}/app.py:") and ".isolated()" in held["mend"]
 
 
-STUBBORN = {
-    "hangs_in_finally": "def job():\n try: time.sleep(600)\n finally: time.sleep(600)",
-    "spins_in_finally": "def job():\n try: time.sleep(600)\n finally:\n  while True: pass",
-    "swallows_sleeping": "def job():\n while True:\n  try: note(1); time.sleep(0.05)\n  except BaseException: pass",
-    "swallows_spinning": "def job():\n while True:\n  try:\n   while True: int()\n  except BaseException: pass",
-    "swallows_async": "import asyncio\nasync def job():\n while True:\n  try: note(1); await asyncio.sleep(0.05)\n  except BaseException: pass",
-}  # fmt: skip
+STUBBORN = """
+import asyncio
+
+def hangs_in_finally():
+    try: time.sleep(600)
+    finally: time.sleep(600)
+
+def spins_in_finally():
+    try: time.sleep(600)
+    finally:
+        while True: pass
+
+def swallows_sleeping():
+    while True:
+        try: note(1); time.sleep(0.05)
+        except BaseException: pass
+
+def swallows_spinning():
+    while True:
+        try:
+            while True: int()
+        except BaseException: pass
+
+async def swallows_async():
+    while True:
+        try: note(1); await asyncio.sleep(0.05)
+        except BaseException: pass
+"""
 
 
-@pytest.mark.parametrize("kind", STUBBORN)
+@pytest.mark.parametrize("kind", re.findall(r"def (\w+)", STUBBORN))
 def test_code_that_will_not_end_is_ended_or_set_aside(site, kind):
     site.write(
-        STUBBORN[kind]
+        f"{STUBBORN}job = {kind}"
         + """
 @app.schedule
 def tasks(s):
-    s.call(job).at_start().timeout(0.3).lock("l").on_failure(lambda: note("hook", "hooks"))
+    stubborn = s.call(job).name("job").at_start().timeout(0.3).lock("l")
+    stubborn.on_failure(lambda: note("hook", "hooks"))
     s.call(int).name("next").every(0.2).lock("l")
 """
     )

@@ -201,7 +201,8 @@ def test_common_clients_work_inside_jobs(site, tmp_path):
     site.env["NO_PROXY"] = site.env["no_proxy"] = "127.0.0.1"
     site.write(f"""
         import httpx, redis, requests, ssl
-        url, trust = "https://127.0.0.1:{server.server_port}", ssl.create_default_context(cafile="ca.pem")
+        url = "https://127.0.0.1:{server.server_port}"
+        trust = ssl.create_default_context(cafile="ca.pem")
         store = redis.Redis("127.0.0.1", {port})
 
         async def fetch():

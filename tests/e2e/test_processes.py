@@ -8,10 +8,12 @@ from tests.harness import is_gone, wait_for
 
 def test_shell_runs_report_exit_codes_signals_and_output(site):
     site.write(r"""
+        env = {"WORD": "hi"}
+
         @app.schedule
         def tasks(s):
             with s.group().at_start():
-                s.shell("echo $WORD | tr a-z A-Z; pwd >&2", cwd="/usr", env={"WORD": "hi"}).name("ok")
+                s.shell("echo $WORD | tr a-z A-Z; pwd >&2", cwd="/usr", env=env).name("ok")
                 s.shell(["echo", "$HOME; true"]).name("list")
                 s.shell("printf 'a\\377b\\0'; exit 3").name("code")
                 s.shell("kill -SEGV $$").name("signal")

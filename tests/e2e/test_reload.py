@@ -18,7 +18,8 @@ def timers():
 @app.schedule
 def tasks(s):
     slot = lambda: round(current_run().scheduled_for.timestamp() * 10)
-    s.call(lambda: note(f"{{slot()}} {{VERSION}}")).name("fast").every("100ms").catch_up("1m", every=True)
+    fast = s.call(lambda: note(f"{{slot()}} {{VERSION}}")).name("fast")
+    fast.every("100ms").catch_up("1m", every=True)
     s.call(long).every("200ms").without_overlapping()
     s.call(note, "once", "once").name("once").at_start()
 """

@@ -131,7 +131,8 @@ def test_a_worker_that_dies_is_replaced_and_its_run_is_named(site):
 def test_a_worker_past_max_memory_is_replaced(site):
     site.write("""
         hoard = []
-        app.schedule(lambda s: s.call(lambda: hoard.append(b"x" * 200_000_000)).name("leak").at_start())
+        def leak(): hoard.append(b"x" * 200_000_000)
+        app.schedule(lambda s: s.call(leak).at_start())
     """)
     daemon = site.serve("--max-memory", "200M")
     first = daemon.worker

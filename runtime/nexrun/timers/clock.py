@@ -14,13 +14,13 @@ from nexrun.timers.queue import TimerQueue
 class Clock(ABC):
     """Its callbacks run in `home`, the greenlet to which all others return, and never wait."""
 
-    home: greenlet
-    monotonic: Callable[[], float]
     skew = 0.0
     """Milliseconds added to the machine's wall time, so that a fleet agrees on it."""
 
-    def __init__(self) -> None:
-        self._queue = TimerQueue(self._stir)
+    def __init__(self, home: greenlet, monotonic: Callable[[], float]) -> None:
+        self.home = home
+        self.monotonic = monotonic
+        self._queue = TimerQueue(monotonic, self._stir)
         self._ready: deque[tuple[Callable[..., Any], tuple[Any, ...]]] = deque()
 
     @abstractmethod

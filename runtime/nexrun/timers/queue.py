@@ -1,9 +1,12 @@
 """Pending timers in due order, cheap to add and to clear at any number."""
 
-from bisect import insort
-from collections.abc import Callable, Iterator
+from bisect import bisect, insort
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from heapq import heapify, heappop, heappush
+from itertools import repeat
 from math import inf
+from operator import itemgetter, length_hint
 from typing import Any
 
 Timer = tuple[float, int, Callable[..., Any], tuple[Any, ...]]
@@ -12,61 +15,64 @@ Timer = tuple[float, int, Callable[..., Any], tuple[Any, ...]]
 _FINE = 1 / 16
 _COARSE = 16.0
 _FEW = 32
-_TIDY_EVERY = 2**14 - 1
+_FILE_EVERY = 1024 - 1
+_BATCH = 2000
+_due, _id = itemgetter(0), itemgetter(1)
 
 
 class TimerQueue:
-    """Timers wait unsorted in buckets, by id; only the nearest are sorted.
+    """A new timer is only noted in `live`, so clearing it is one `pop`.
 
-    `live` alone holds the far ones, so clearing a timer is one `pop`.
+    When the queue is next consulted, far timers are filed unsorted in buckets, by id, and near
+    ones are sorted.
     """
 
     __slots__ = (
-        *("_buckets", "_filed", "_head", "_horizon", "_near", "_starts"),
+        *("_buckets", "_filed", "_head", "_near", "_now", "_starts", "_stored", "_taking"),
         *("armed", "last_id", "live", "on_earlier"),
     )
 
-    def __init__(self, on_earlier: Callable[[], None]) -> None:
+    def __init__(self, now: Callable[[], float], on_earlier: Callable[[], None]) -> None:
         self.live: dict[int, Timer] = {}
         self.last_id = 0
-        self.armed = inf  # adding a timer that is due before this calls `on_earlier`
+        self.armed = inf
+        """Adding a timer that is due before this calls `on_earlier`; so, at times, do others."""
         self.on_earlier = on_earlier
+        self._now = now
+        self._filed = 0  # the last id that has its place
         self._near: list[Timer] = []
         self._head = 0
-        self._horizon = 0.0
+        self._taking: Iterator[Timer] = iter([])
         self._buckets: dict[float, list[int]] = {}
         self._starts: list[float] = []
-        self._filed = 0  # `last_id` at the last tidying
+        self._stored = 0  # at least as many as are in `_near` and the buckets
 
-    def add(self, due: float, fn: Callable[..., Any], args: tuple[Any, ...], id: int = 0) -> int:
-        """With `id`, a timer that has come due is set again."""
-        if not id:
-            id = self.last_id = self.last_id + 1
-            if not id & _TIDY_EVERY:
-                self._tidy()
-        timer = self.live[id] = (due, id, fn, args)
-        horizon = self._horizon
-        if due < horizon or len(self._near) < _FEW:
-            insort(self._near, timer, self._head)
-        else:
-            start = due - due % (_FINE if due - horizon < _COARSE else _COARSE)
-            try:
-                self._buckets[start].append(id)
-            except KeyError:
-                self._buckets[start] = [id]
-                heappush(self._starts, start)
-        if due < self.armed:
+    def add(self, due: float, fn: Callable[..., Any], args: tuple[Any, ...]) -> int:
+        id = self.last_id = self.last_id + 1
+        self.live[id] = (due, id, fn, args)
+        if due < self.armed or not id & _FILE_EVERY:
             self.on_earlier()
         return id
 
+    def put_back(self, timer: Timer) -> None:
+        """Set a timer again, under its old id."""
+        self.live[timer[1]] = timer
+        if timer[1] <= self._filed:
+            self._file((timer,))
+        if timer[0] < self.armed:
+            self.on_earlier()
+
     def take_due(self, now: float) -> Iterator[Timer]:
-        """Remove and yield each timer that is due. Another taker may go on where this one waits."""
-        self._open(now)
-        near, pop = self._near, self.live.pop
-        while (head := self._head) < len(near) and (timer := near[head])[0] <= now:
-            self._head = head + 1
-            if pop(timer[1], None) is not None:
-                yield timer
+        """A batch of due timers, each removed as it is reached. Another taker may finish it."""
+        if not length_hint(self._taking):
+            if self._filed < self.last_id:
+                self._file_new()
+            while self._starts and self._starts[0] <= now:
+                self._open(heappop(self._starts))
+            near, head = self._near, self._head
+            self._head = bisect(near, now, head, min(len(near), head + _BATCH), key=_due)
+            self._taking = iter(near[head : self._head])
+        return filter(None, map(self.live.pop, map(_id, self._taking), repeat(None)))
 
     def next_due(self) -> float:
         """When to look again."""
@@ -74,6 +80,10 @@ class TimerQueue:
         if not live:
             self.clear()
             return inf
+        if length_hint(self._taking):
+            return 0.0
+        if self._filed < self.last_id:
+            self._file_new()
         while self._head < len(near) and near[self._head][1] not in live:
             self._head += 1
         if self._head * 2 >= len(near):
@@ -89,40 +99,56 @@ class TimerQueue:
     def clear(self) -> None:
         for holder in (self.live, self._near, self._buckets, self._starts):
             holder.clear()
-        self._head = 0
-
-    def _open(self, now: float) -> None:
-        near, live, starts = self._near, self.live, self._starts
-        self._horizon = horizon = now - now % _FINE + _FINE
-        while starts and starts[0] <= now:
-            start = heappop(starts)
-            timers = filter(None, map(live.get, self._buckets.pop(start)))
-            del near[: self._head]
-            self._head = 0
-            if start % _COARSE:
-                near += timers
-            else:
-                for timer in timers:
-                    if timer[0] < horizon:
-                        near.append(timer)
-                    else:
-                        self._refile(timer)
-            near.sort()
-
-    def _refile(self, timer: Timer) -> None:
-        start = timer[0] - timer[0] % _FINE
-        if start not in self._buckets:
-            heappush(self._starts, start)
-        self._buckets.setdefault(start, []).append(timer[1])
-
-    def _tidy(self) -> None:
-        """Forget cleared timers, once they may outnumber the others."""
-        live = self.live
-        if self.last_id - self._filed < 2 * len(live):
-            return
+        self._head = self._stored = 0
         self._filed = self.last_id
+        deque(self._taking, 0)
+
+    def _file_new(self) -> None:
+        ids, self._filed = range(self._filed + 1, self.last_id + 1), self.last_id
+        self._stored += len(ids)
+        self._file(filter(None, map(self.live.get, ids)))
+        if self._stored > 2 * len(self.live) + _FILE_EVERY:
+            self._forget_cleared()
+
+    def _file(self, timers: Iterable[Timer]) -> None:
+        soon: list[Timer] = []
+        buckets, now = self._buckets, self._now()
+        # Ties keep their order only if no timer gets ahead of one that waits in a bucket.
+        horizon, far = min([now - now % _FINE + _FINE, *self._starts[:1]]), now + _COARSE
+        few = len(self.live) <= _FEW and not buckets  # then a bucket would only cost a wake-up
+        for timer in timers:
+            if (due := timer[0]) < horizon or few:
+                soon.append(timer)
+                continue
+            start = due - due % (_FINE if due < far else _COARSE)
+            try:
+                buckets[start].append(timer[1])
+            except KeyError:
+                buckets[start] = [timer[1]]
+                heappush(self._starts, start)
+        self._sort_in(soon)
+
+    def _sort_in(self, timers: list[Timer]) -> None:
+        if len(timers) <= _FEW:
+            for timer in timers:
+                insort(self._near, timer, self._head, key=_due)
+        else:
+            self._near[:] = sorted(self._near[self._head :] + timers, key=_due)
+            self._head = 0
+
+    def _open(self, start: float) -> None:
+        timers = filter(None, map(self.live.get, sorted(self._buckets.pop(start))))
+        if start % _COARSE:
+            self._sort_in(list(timers))
+        else:  # it may be a coarse one
+            found = list(timers)
+            self._sort_in([timer for timer in found if timer[0] < start + _FINE])
+            self._file(timer for timer in found if timer[0] >= start + _FINE)
+
+    def _forget_cleared(self) -> None:
+        live = self.live
         self._near[:] = [timer for timer in self._near[self._head :] if timer[1] in live]
-        self._head = 0
+        self._head, self._stored = 0, len(live)
         kept = ((start, [*filter(live.__contains__, ids)]) for start, ids in self._buckets.items())
         self._buckets = {start: ids for start, ids in kept if ids}
         self._starts[:] = self._buckets

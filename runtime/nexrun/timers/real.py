@@ -20,10 +20,8 @@ class RealClock(Clock):
     """One watcher serves every timer: on Linux a timerfd, as hub timers are only good to 1 ms."""
 
     def __init__(self) -> None:
-        super().__init__()
-        self.monotonic = time.monotonic
         self._hub: Any = get_hub()
-        self.home = self._hub
+        super().__init__(self._hub, time.monotonic)
         self._file = TimerFile() if LINUX else None
         self._watcher: Any = self._hub.loop.io(self._file.fd, 1) if self._file else None
 

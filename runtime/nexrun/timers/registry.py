@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from inspect import isawaitable
-from itertools import islice
 from math import inf
 from typing import Any
 
@@ -14,7 +13,6 @@ from nexrun.system.tracebacks import full_text
 from nexrun.timers.clock import Clock
 from nexrun.timers.queue import TimerQueue
 
-_BATCH = 2000
 # Where timers are this dense, waking for each would cost more than calling them.
 _COALESCE = 0.001
 
@@ -33,7 +31,7 @@ class Tick:
     def __call__(self) -> None:
         timers, period = self.timers, self.period
         self.due += (max(0.0, timers.now() - self.due) // period + 1) * period
-        timers.queue.add(self.due, self, (), self.id)
+        timers.queue.put_back((self.due, self.id, self, ()))
         self.owed = True
         if self.busy:
             return
@@ -50,7 +48,7 @@ class Tick:
 
 class Timers:
     def __init__(self, clock: Callable[[], Clock], now: Callable[[], float]) -> None:
-        self.queue = TimerQueue(self.replan)
+        self.queue = TimerQueue(now, self.replan)
         self.now = self._running_time = now
         self.frozen = False
         self._clock = clock  # made on first use, so that importing starts nothing
@@ -70,13 +68,13 @@ class Timers:
         if self.frozen:
             lost = self._running_time() - self.now()
             self.frozen, self.now = False, self._running_time
-            timers = list(self.queue.live.values())
+            timers = sorted(self.queue.live.values())
             self.queue.clear()
             self.queue.armed = inf
             for due, id, fn, args in timers:
                 if type(fn) is Tick:
                     fn.due += lost
-                self.queue.add(due + lost, fn, args, id)
+                self.queue.put_back((due + lost, id, fn, args))
 
     def replan(self) -> None:
         if self.queue.armed > -inf:
@@ -109,7 +107,7 @@ class Timers:
     def _dispatch(self) -> None:
         me, home = getcurrent(), self._clock().home
         while True:
-            for _, id, fn, args in islice(self.queue.take_due(self.now()), _BATCH):
+            for _, id, fn, args in self.queue.take_due(self.now()):
                 try:
                     if (result := fn(*args)) is not None and isawaitable(result):
                         aio.wait(result)

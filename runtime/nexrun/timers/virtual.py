@@ -9,9 +9,7 @@ class VirtualClock(Clock):
     """Time passes only in `advance`, which the greenlet that made the clock must call."""
 
     def __init__(self, start: float) -> None:
-        super().__init__()
-        self.home = getcurrent()
-        self.monotonic = lambda: self._now
+        super().__init__(getcurrent(), lambda: self._now)
         self._start = start
         self._now = 0.0
 

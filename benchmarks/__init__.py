@@ -1,0 +1,1 @@
+"""Measurements of nexrun beside its peers. `bin/bench` runs them."""

@@ -1,0 +1,12 @@
+import runpy
+import sys
+
+USUAL = ("timers", "peers", "deadlines", "everyday", "overload", "reloads", "fleet")
+LONG = ("soak", "crashes", "chaos")
+
+names, sys.argv = sys.argv[1:] or USUAL, sys.argv[:1]
+if unknown := set(names) - {*USUAL, *LONG}:
+    sys.exit(f"No benchmark {unknown.pop()!r}. There are: {', '.join(USUAL + LONG)}")
+for name in names:
+    print(f"\n## {name}\n", flush=True)
+    runpy.run_module(f"benchmarks.{name}", run_name="__main__")

@@ -1,0 +1,38 @@
+"""Slots claimed, run and recorded each second on one PostgreSQL, as more and more are offered."""
+
+import time
+from contextlib import ExitStack
+
+from benchmarks.measure import table, temporary_site
+from tests.postgres import Server
+
+APP = """
+@app.schedule
+def tasks(s):
+    for number in range({tasks}):
+        s.call(int).name(f"task-{{number}}").every(1)
+"""
+SECONDS = 10
+
+
+def rate(server, daemons, tasks):
+    url = server.new_database()
+    with ExitStack() as stack:
+        for _ in range(daemons):
+            site = stack.enter_context(temporary_site())
+            site.write(APP.format(tasks=tasks))
+            site.serve("--ledger", url, "--log-level", "critical", wait=False)
+        first = int(time.time() + 8) * 1000
+        time.sleep(8 + SECONDS + 3)
+    sql = f"""SELECT count(*), percentile_cont(0.5) WITHIN GROUP (ORDER BY started - slot)
+              FROM nexrun.runs WHERE outcome = 'succeeded'
+              AND slot >= {first} AND slot < {first + SECONDS * 1000}"""
+    ((done, late),) = server.sql(sql, url.rpartition("/")[2])
+    return f"{done // SECONDS:,} ({late or 0:.0f} ms late)"
+
+
+with Server() as server:
+    table(
+        ["Slots offered each second", "1 daemon", "2 daemons", "3 daemons"],
+        [(tasks, *(rate(server, n, tasks) for n in (1, 2, 3))) for tasks in (5000, 10_000, 20_000)],
+    )
