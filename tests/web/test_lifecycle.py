@@ -66,7 +66,9 @@ def test_pages_say_when_the_ledger_is_down_and_runs_can_still_be_killed(site, se
         assert web.post("/api/pause", json={"task": "quick"}).status_code == 503
         health = web.stranger.get("/healthz")
         assert (health.status_code, health.json()) == (503, {"status": "ledger down"})
-        assert "The ledger is down" in web.page("/") and ">Kill<" in web.page("/")
+        overview = web.page("/")
+        assert "The ledger is down" in overview and ">Kill<" in overview
+        assert ">unknown<" in overview and ">active<" not in overview
         for path in ("/timeline", "/task?name=long", "/runs", f"/runs/{going}", "/api/runs"):
             answer = web.get(path)
             assert answer.status_code == 503 and "he ledger is down" in answer.text
