@@ -77,6 +77,17 @@ def test_many_tasks_in_one_claim(books, t0):
     assert len({line.task for line in books.lines()}) == len(books.lines()) == 70
 
 
+def test_many_gaps_in_one_claim_leave_every_cursor_at_its_slot(books, t0):
+    accounts = [books.account(t0, name=f"task {index}") for index in range(250)]
+    books.write(enrolling=accounts)
+    records = [Record(account, t0 + 5 * SECOND) for account in accounts]
+    books.write(claims=[Claim(records, t0 + 4 * SECOND, NOBODY, None)])
+    assert sorted(books.summary(t0)) == [("missed", 1, 4)] * 250 + [("running", 5, 1)] * 250
+    assert {cursor for _, cursor, _ in books.write(enrolling=accounts).enrolled} == {
+        t0 + 5 * SECOND
+    }
+
+
 def test_a_gap_of_a_year_is_one_row(books):
     start = books.now - YEAR
     books.claim(books.enrol(start), books.now, Cause("a holiday"))
@@ -170,6 +181,12 @@ def test_a_task_first_seen_while_the_clock_was_ahead_is_not_silenced(books):
     account = books.enrol(books.now)
     assert books.claim(account, books.now + HOUR)
     assert not books.claim(account, ahead + SECOND)
+
+
+def test_a_schedule_that_changed_while_the_clock_was_ahead_is_not_silenced(books):
+    books.enrol(books.now)
+    account = books.enrol(books.now + YEAR, lambda task: task.every("500ms"))
+    assert books.claim(account, books.now + HOUR)
 
 
 def test_rows_do_not_merge_over_slots_that_ran_before_the_clock_went_back(books):

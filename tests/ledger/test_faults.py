@@ -142,6 +142,15 @@ def test_a_once_at_that_a_start_without_the_ledger_held_back_runs_later(rigs):
     assert len(rig.slots("once")) == 1
 
 
+def test_a_fleets_at_start_task_waits_for_the_ledger(rigs):
+    rig = rigs(lambda task: task("warm").at_start(), shared=True)
+    daemon = rig.serve(fault="down")
+    for fault, runs in (("down", 0), (None, 1), ("down", 1), (None, 1)):
+        daemon.line.fault = fault
+        rig.advance(3)
+        assert len(rig.slots("warm")) == runs
+
+
 def test_during_a_reload_the_old_worker_does_not_go_on_without_the_ledger(rigs):
     rig = rigs(every_second)
     old, new = rig.serve(), rig.serve()

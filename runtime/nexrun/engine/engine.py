@@ -63,6 +63,7 @@ class Engine:
         journal.listener = self
         journal.accounts = self.accounts
         self._downtime = NOBODY
+        self._owed: set[Account] = set()  # `at_start` tasks that wait for the ledger
 
     def start(self, tasks: Iterable[Task], fresh: bool) -> None:
         """Begin to schedule, and return when that is under way. `fresh` runs `at_start` tasks."""
@@ -179,10 +180,15 @@ class Engine:
                 run = Run(account, now, self.executor)
                 if trigger.boot and not account.cursor and self.journal.fault is None:
                     self.scheduler.start_now(run, SCHEDULED)
-                elif fresh and not trigger.boot:
-                    self.scheduler.start_now(run, MANUAL)
+                elif not trigger.boot and (fresh or account in self._owed):
+                    self._owed.discard(account)
+                    self.scheduler.start_now(run, MANUAL, partial(self._owe_if_denied, run))
         if any(account.task.policy.expect_success for account in current):
             self.upkeep.watch_overdue()
+
+    def _owe_if_denied(self, run: Run) -> None:
+        if not run.id:
+            self._owed.add(run.account)
 
     def _enrol_again(self, cause: Cause) -> None:
         """Go on from the cursors in the ledger."""

@@ -46,10 +46,10 @@ def enrol(posting: Posting, accounts: Sequence[Account]) -> list[tuple[int, int,
             continue
         else:
             key, cursor, spent = row[0], row[1], read_spans(row[2])
-            if cursor > posting.now + _AHEAD:
-                cursor, spent = posting.now, _rewind(posting, account, key, cursor, spent)
             if row[3] != account.fingerprint:
                 cursor = account.cursor and max(cursor, account.cursor)
+            if cursor > posting.now + _AHEAD:
+                cursor, spent = posting.now, _rewind(posting, account, key, cursor, spent)
         # What ran before `on_every_server` was added or taken away does not run again.
         cursor = max(cursor, reached.get((task.name, not account.scope), 0))
         known[name] = now = (key, cursor, write_spans(spent), *settings)

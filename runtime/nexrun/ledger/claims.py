@@ -11,6 +11,8 @@ from nexrun.schedule.triggers import Trigger
 
 _UNRECORDED = "it may have run while the ledger could not be written"
 _NEVER = 2**62
+# Measuring gaps takes time, and PostgreSQL throws out a writer that it does not hear from.
+_GAPS_AT_ONCE = 100
 
 _UNUSUAL = """
     SELECT id, cursor, spent FROM v CROSS JOIN tasks
@@ -51,6 +53,8 @@ def claim(posting: Posting, claims: Sequence[Claim], unrecorded: Span | None = N
                 if one.missed or cursor < one.after:
                     spans = without((cursor, slot if one.missed else slot - 1), spent)
                     gaps += _gap_rows(posting, record.account, spans, one, unrecorded)
+                    if len(gaps) >= _GAPS_AT_ONCE:
+                        _write_gaps(posting, gaps)
                 if one.missed or (spent and within(spent, slot)):
                     continue
             won.append((_number(posting, record), key, slot))
@@ -59,8 +63,7 @@ def claim(posting: Posting, claims: Sequence[Claim], unrecorded: Span | None = N
         db.query(_ADVANCE, won[0][0], won[-1][0])
     cursors = [(key, unusual[key][0], write_spans(unusual[key][1])) for key in moved]
     db.many("id cursor spent", _MOVE, cursors)
-    columns, me = "id task slot last_slot count outcome reason", posting.me
-    db.many(columns, _GAP, gaps, posting.now, SCHEDULED, me.id, me.host)
+    _write_gaps(posting, gaps)
 
 
 def _unusual(posting: Posting, claims: list[Claim]) -> dict[int, tuple[int, Sequence[Span]]]:
@@ -87,6 +90,12 @@ def _open(posting: Posting, rows: Sequence[Row], kind: int) -> None:
     """Until the result is written, the start is taken to be the slot, or now if that is past."""
     now, me = posting.now, posting.me
     posting.db.many("id task slot", _OPEN, rows, now, now + 5000, now, kind, me.id, me.host)
+
+
+def _write_gaps(posting: Posting, gaps: list[Row]) -> None:
+    columns, me = "id task slot last_slot count outcome reason", posting.me
+    posting.db.many(columns, _GAP, gaps, posting.now, SCHEDULED, me.id, me.host)
+    gaps.clear()
 
 
 def _gap_rows(

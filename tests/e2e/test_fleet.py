@@ -1,0 +1,189 @@
+"""Several hosts on one PostgreSQL. A host is a folder with its own state."""
+
+import signal
+
+import pytest
+
+from tests.harness import wait_for
+from tests.ledger.audit import NOTE_SLOT, audit
+from tests.postgres import PASSWORD, Cable, Server
+
+TICKING = """
+schedule.call(note_slot).name("shared").every("100ms")
+schedule.call(note_slot).name("local").every("100ms").on_every_server()
+"""
+HOLDING = """
+schedule.call(hold).name("held").every("500ms").without_overlapping()
+"""
+APP = f"""{NOTE_SLOT}
+def hold():
+    note(time.time(), "entered")
+    try:
+        wait_until_told()
+    finally:
+        note(time.time(), "left")
+
+def spin():
+    note(time.time(), "entered")
+    while not told("go"):
+        gevent.monkey.get_original("time", "sleep")(0.05)
+
+@app.schedule
+def tasks(schedule):
+"""
+
+
+@pytest.fixture
+def host(sites, postgres_url):
+    """Makes a host, whose daemon is `.daemon`."""
+
+    def make(name, tasks, url=postgres_url, serve=True, wait=True):
+        site = sites(name)
+        site.env |= {"NEXRUN_HOST": name, "NEXRUN_LEDGER": url}
+        site.write(APP + tasks.replace("\n", "\n    "))
+        site.daemon = site.serve(wait=wait) if serve else None
+        return site
+
+    return make
+
+
+def more_runs(site, task, count=3):
+    site.wait_for_notes(len(site.notes(task)) + count, task)
+
+
+def stop_and_audit(*hosts):
+    for site in hosts:
+        site.daemon.stop()
+    history = hosts[0].history()
+    shared = [row for row in history if row["task"] == "shared"]
+    audit(shared, [slot for site in hosts for slot in site.notes("shared")], 100)
+    for site in hosts:
+        own = [r for r in history if (r["task"], r["host"]) == ("local", site.folder.name)]
+        audit(own, site.notes("local"), 100)
+    return shared
+
+
+def test_hosts_that_start_together_share_the_slots(host):
+    hosts = [host(name, TICKING, wait=False) for name in "abc"]
+    for site in hosts:
+        site.daemon.wait_for_log("started")
+    for site in hosts:
+        more_runs(site, "shared")
+    daemons = hosts[0].json("status", code=None)["daemons"]
+    assert sorted(daemon["host"] for daemon in daemons) == ["a", "b", "c"]
+    assert {row["host"] for row in stop_and_audit(*hosts)} == {"a", "b", "c"}
+
+
+def test_locks_pauses_and_kills_reach_across_hosts(host):
+    a = host("a", HOLDING.replace("()\n", '().lock("db")\n'))
+    a.wait_for_notes(file="entered")
+    rival = 'schedule.call(note_slot).name("rival").every("200ms").lock("db")\n'
+    own = 'schedule.call(note_slot).name("own").every("200ms").lock("db").on_every_server()\n'
+    b = host("b", HOLDING + rival + own)
+    [run] = [row["id"] for row in b.history("held") if row["outcome"] == "running"][:1]
+    b.daemon.wait_for_log("run finished", task="held", reason=f"run {run} was still going")
+    b.daemon.wait_for_log("run finished", task="rival", reason=f"run {run} held the lock 'db'")
+    b.wait_for_notes(file="own")  # its lock is local to b
+    assert b.notes("entered") == b.notes("rival") == []
+
+    b.run("schedule:pause", "held", "--reason", "deploy")
+    a.daemon.wait_for_log("run finished", task="held", reason="paused: deploy")
+    [killed] = b.json("schedule:kill", run)
+    assert (killed["outcome"], killed["host"]) == ("cancelled", "a")
+    assert "wait_until_told" in killed["stack"]
+    b.wait_for_notes(file="rival")
+
+
+def test_a_dead_hosts_lock_is_freed_and_its_run_retried(host):
+    tasks = HOLDING.replace("()\n", "().retry(1)\n") + TICKING
+    a = host("a", tasks)
+    a.wait_for_notes(file="entered")
+    b = host("b", tasks)
+    b.tell()
+    a.daemon.kill()
+    more_runs(b, "shared")
+    retried = b.daemon.wait_for_log("run finished", task="held", attempt=2)
+    assert retried["outcome"] == "succeeded"
+    assert b.json("schedule:logs", retried["run"])["attempts"][0]["outcome"] == "interrupted"
+    stop_and_audit(b, a)
+
+
+def test_a_host_that_is_cut_off_lets_go_first_and_recovers(host, postgres_url):
+    with Cable(postgres_url) as cable:
+        a = host("a", HOLDING + TICKING, cable.url)
+        a.wait_for_notes(file="entered")
+        b = host("b", HOLDING + TICKING)
+        cable.cut()
+        a.daemon.wait_for_log("the ledger is down")
+        more_runs(a, "local")
+        before = a.notes("shared")
+        status = a.run("status", code=1)
+        assert "the ledger is down" in status.stdout
+        [entered] = b.wait_for_notes(file="entered")
+        assert float(a.notes("left")[0]) < float(entered)
+        more_runs(a, "local")
+        assert a.notes("shared") == before
+        cable.mend()
+        more_runs(a, "shared")
+        a.tell(), b.tell()
+        stop_and_audit(b, a)
+    assert "could not reach the ledger" in b.history("held")[0]["reason"]
+    assert PASSWORD not in a.daemon.text() + status.stdout + status.stderr
+
+
+def test_a_run_that_only_holds_the_loop_keeps_its_lock(host):
+    a = host("a", HOLDING.replace("hold", "spin"))
+    a.wait_for_notes(file="entered")
+    b = host("b", HOLDING)
+    b.daemon.finished("held", 30)  # 15 seconds' worth, which is more than a lease
+    assert b.notes("entered") == [] and not b.daemon.log("had died")
+    a.tell()
+    a.daemon.wait_for_log("run finished", task="held", outcome="succeeded")
+
+
+def test_the_fleet_rides_out_a_crash_of_postgresql(host):
+    with Server() as server:
+        url = server.new_database()
+        hosts = [host(name, TICKING, url) for name in "ab"]
+        server.stop(signal.SIGQUIT)
+        for site in hosts:
+            site.daemon.wait_for_log("the ledger is down")
+            more_runs(site, "local")
+        server.start()
+        for site in hosts:
+            more_runs(site, "shared")
+        stop_and_audit(*hosts)
+
+
+def test_a_wrong_password_stops_the_start_and_is_not_shown(host, postgres_url):
+    site = host("a", TICKING, postgres_url.replace(PASSWORD, "wr0ng%40word"), serve=False)
+    for command in ("serve", "schedule:history"):
+        message = site.refuses(command)
+        assert "authentication failed" in message and "wr0ng" not in message
+
+
+def test_an_unnamed_lambda_is_refused(host):
+    site = host("a", "\nschedule.call(lambda: None).daily()", serve=False)
+    assert ".name()" in site.refuses("serve")
+
+
+def test_psycopg_in_a_job_does_not_hold_the_loop(site, postgres, postgres_url):
+    import psycopg
+
+    site.write(f"""
+        import psycopg
+
+        def query():
+            with psycopg.connect({postgres_url!r}) as connection:
+                connection.execute("SELECT pg_advisory_lock(1)")
+
+        app.schedule(lambda schedule: schedule.call(query).at_start())
+        app.on_start(lambda: tick(20, lambda: note("", "ticks")))
+    """)
+    with psycopg.connect(postgres_url, autocommit=True) as holder:
+        holder.execute("SELECT pg_advisory_lock(1)")
+        daemon = site.serve()
+        wait_for(lambda: postgres.sql("SELECT 1 FROM pg_locks WHERE NOT granted"))
+        more_runs(site, "ticks")
+        assert not daemon.log("run finished")
+    assert daemon.finished("query")["outcome"] == "succeeded"

@@ -1,0 +1,122 @@
+import sqlite3
+from contextlib import closing
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+from nexrun.errors import NexrunError
+from nexrun.ledger import orders, queries, schema
+from nexrun.ledger.accounts import fingerprint
+from nexrun.ledger.database import LedgerError, Refused, Unreadable, connect
+from tests.harness import need
+from tests.ledger.books import SECOND, Books, task_of
+from tests.postgres import PASSWORD, Cable
+
+STEP = "ALTER TABLE runs ADD COLUMN colour TEXT"
+
+
+@pytest.mark.parametrize(
+    ("words", "pinned"),
+    [
+        (lambda task: task.every_second(), "56658452cb7a9530"),
+        (lambda task: task.daily_at("02:30"), "4f82fa2ad40f1f7d"),
+        (lambda task: task.daily_at("02:30").timezone("Europe/Berlin"), "a575a4f3329ed7de"),
+        (lambda task: task.cron("*/5 9-17 * * 1-5"), "93f7c27e10dfae38"),
+        (lambda task: task.cron("0 0 L * *"), "6f9b27359608c4c7"),
+        (lambda task: task.every("90s").weekdays().between("9:00", "17:00"), "235968df4684bfe7"),
+        (lambda task: task.hourly().spread("10m"), "db67200fa0e9cb95"),
+        (lambda task: task.daily().until("2030-01-01"), "bc2a1f7420f014f8"),
+        (lambda task: task.once_at("2030-01-01 12:00"), "8caec201ee9121a1"),
+        (lambda task: task.at_start(), "98790906fc94086a"),
+    ],
+)
+def test_fingerprints_stay_as_users_ledgers_have_them(words, pinned):
+    """Were one to change, an upgrade would take the schedule for new and catch nothing up."""
+    assert fingerprint(task_of(words).trigger) == pinned
+
+
+def test_a_ledger_of_format_1_stays_readable(state):
+    with closing(sqlite3.connect(state.touch("ledger.db"))) as old:
+        old.executescript(Path(__file__).with_name("format-1.sql").read_text())
+    t0 = 1_800_000_000_000
+    with closing(connect("", state)) as db:
+        books = Books(db)
+        books.clock.step(t0 + 10 * SECOND - books.now)
+        assert books.summary(t0) == [
+            *(("succeeded", 1, 2), ("succeeded", 3, 1), ("missed", 4, 2), ("failed", 6, 1))
+        ]
+        assert books.read(queries.details, books.lines()[-1].id).output == "hello\n"
+        assert books.read(orders.pauses)["task"].reason == "vendor down"
+        account = books.enrol(t0 + 10 * SECOND)
+        assert account.cursor == t0 + 6 * SECOND
+        assert books.claim(account, t0 + 7 * SECOND).id == 6
+
+
+def test_a_migration_runs_once_and_keeps_the_history(books, connections, monkeypatch, t0):
+    books.run(books.enrol(t0), [t0 + SECOND])
+    monkeypatch.setattr(schema, "MIGRATIONS", (*schema.MIGRATIONS, STEP))
+    Books(connections())
+    newer = Books(connections())
+    assert newer.read(lambda db: db.query("SELECT outcome, colour FROM runs")) == [
+        ("succeeded", None)
+    ]
+
+
+def test_a_migration_that_fails_changes_nothing(books, connections, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(LedgerError):
+        patch.setattr(schema, "MIGRATIONS", (*schema.MIGRATIONS, f"{STEP}; {STEP}"))
+        Books(connections())
+    assert books.read(schema.format_of) == len(schema.MIGRATIONS)
+    books.change(lambda db: db.query(STEP))
+
+
+def test_a_newer_format_is_neither_joined_nor_written_to(books, connections, t0):
+    account = books.enrol(t0)
+    books.change(lambda db: db.query("UPDATE meta SET format = 99"))
+    for attempt in (lambda: Books(connections()), lambda: books.claim(account, t0 + SECOND)):
+        with pytest.raises(Unreadable, match=r"format 99.*upgrade nexrun"):
+            attempt()
+    assert books.lines() == []
+
+
+def test_a_commit_reaches_the_disk_before_it_is_confirmed(books):
+    if books.db.shared:
+        books.db.query("SET synchronous_commit = off")
+        assert books.change(lambda db: db.value("SHOW synchronous_commit")) == "on"
+    else:
+        assert books.db.value("PRAGMA journal_mode") == "wal"
+        assert books.db.value("PRAGMA synchronous") == 2  # FULL
+
+
+def test_owning_the_schema_is_right_enough(postgres):
+    url = postgres.new_database(owner="admin")
+    with closing(connect(url, None)) as db:
+        with pytest.raises(Refused, match="permission denied"):
+            Books(db)
+        postgres.sql("CREATE SCHEMA nexrun AUTHORIZATION nexrun", url.rpartition("/")[2])
+        assert Books(db).claim(Books(db).enrol(0), SECOND)
+
+
+def test_a_database_that_cannot_hold_all_text_is_refused(postgres, postgres_url):
+    name = postgres_url.rpartition("/")[2]
+    postgres.sql(f"CREATE DATABASE {name}_old OWNER nexrun TEMPLATE template0 ENCODING 'LATIN1'")
+    with pytest.raises(Refused, match="ENCODING 'UTF8'"):
+        Books(connect(f"{postgres_url}_old", None))
+
+
+def test_a_writer_that_is_cut_off_in_its_turn_does_not_stop_the_others(postgres_url):
+    with Cable(postgres_url) as cable, closing(connect(postgres_url, None)) as db:
+        books, frozen = Books(db), connect(cable.url, None)
+        with pytest.raises(LedgerError), frozen.transaction():
+            cable.cut()
+            assert books.claim(books.enrol(0), SECOND)
+            cable.mend()
+
+
+@pytest.mark.parametrize("rest", ["@x@127.0.0.1/db", "/x@127.0.0.1/db", "%zz@127.0.0.1/db"])
+def test_a_url_that_cannot_be_read_is_not_repeated(rest):
+    need(find_spec("psycopg"), "psycopg")
+    with pytest.raises(NexrunError, match="percent-encoded") as refusal:
+        connect(f"postgresql://user:{PASSWORD}{rest}", None)
+    assert PASSWORD not in str(refusal.value)
