@@ -8,7 +8,7 @@ from email import message_from_bytes, policy
 import pytest
 
 from nexrun.observers.mail import sendmail
-from tests.harness import need, wait_for
+from tests.harness import is_gone, need, wait_for
 
 ME = pwd.getpwuid(os.geteuid())
 # It keeps what it is given where the line's variables say.
@@ -103,6 +103,14 @@ def test_reboot_lines_run_once_for_each_boot_and_a_reload_reads_edits(site):
     daemon.finished("true")
     daemon.stop()
     assert [row["outcome"] for row in site.history("true")] == ["succeeded"] * 2
+
+
+def test_what_a_line_leaves_running_ends_at_a_reload(site):
+    daemon = site.serve("--crontab", crontab(site, 'MAILTO=""\n@reboot sleep 600 & echo $!\n'))
+    [pid] = printed(daemon, "sleep 600 & echo $!")
+    assert not is_gone(pid)
+    site.run("reload")
+    wait_for(lambda: is_gone(pid))
 
 
 def test_output_is_mailed_as_cron_mails_it(site):

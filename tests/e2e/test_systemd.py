@@ -8,6 +8,7 @@ import sys
 from configparser import ConfigParser
 from pathlib import Path
 
+import psutil
 import pytest
 
 from nexrun.daemon.unit import Unit
@@ -81,11 +82,15 @@ class Machine:
         self.run("sh", "-c", '"$@" >/dev/null 2>&1 &', "sh", "env", "-C", folder, *NEXRUN, *args)
 
 
+def need_namespaces():
+    trial = ["unshare", "--mount", "--pid", "--net", "--fork", "true"]
+    need(os.geteuid() == 0 and subprocess.run(trial).returncode == 0, "root, with namespaces")
+
+
 @pytest.fixture
 def machine(tmp_path):
-    need(os.geteuid() == 0 and os.path.exists("/lib/systemd/systemd"), "root, and systemd")
-    trial = subprocess.run(["unshare", "--mount", "--pid", "--net", "--fork", "true"])
-    need(trial.returncode == 0, "the right to make namespaces")
+    need_namespaces()
+    need(os.path.exists("/lib/systemd/systemd"), "systemd")
     ours = (str(ROOT), sys.prefix, sys.base_prefix)
     need(not any(p.startswith(("/opt/", "/home/")) for p in ours), "a place outside /opt and /home")
     units, log = tmp_path / "units", tmp_path / "service.log"
@@ -188,6 +193,21 @@ def test_a_crontabs_unit_has_no_sandbox(machine, site):
     machine.systemctl("start")
     assert site.wait_for_notes() == [os.path.expanduser("~root")]
     machine.systemctl("stop")
+
+
+def test_as_pid_1_it_reaps_orphans_and_stops_on_term(site, monkeypatch):
+    need_namespaces()
+    container = ["unshare", "--pid", "--mount-proc", "--fork", "--kill-child"]
+    monkeypatch.setattr("tests.harness.NEXRUN", [*container, *NEXRUN])
+    site.write("""
+        orphan = "pid=$(setsid sleep 0.1 & echo $!); while [ -e /proc/$pid ]; do sleep 0.05; done"
+        app.schedule(lambda s: s.shell(orphan).at_start().name("orphan"))
+    """)
+    daemon = site.serve()
+    assert daemon.log("started")[0]["pid"] == 1
+    assert daemon.finished("orphan")["outcome"] == "succeeded"
+    psutil.Process(daemon.pid).children()[0].terminate()
+    assert daemon.process.wait(40) == 0 and daemon.log("stopped")
 
 
 def test_options_reach_the_unit_and_obstacles_are_named(site):

@@ -42,7 +42,7 @@ def _effect(trigger: Trigger, change: Stretch) -> str | None:
     if isinstance(trigger, Bounded):
         if not trigger.first <= change.start <= trigger.last:
             return None
-        trigger, shift = trigger.inner, trigger.shift
+        shift, trigger = trigger.shift, trigger.inner
     # An interval follows elapsed time, and notices only if it is kept to certain hours.
     all_day = isinstance(trigger, LocalInterval) and trigger.windows == ((0, DAY - 1),)
     if all_day or not isinstance(trigger, Calendar | LocalInterval):

@@ -199,19 +199,13 @@ def simulate(
 
 def _as_run(line: Line) -> SimulatedRun:
     zone = stored_zone(line.zone)
-    started = finished = None
-    if line.started is not None:
-        started = to_datetime(line.started, zone)
-        finished = None if line.finished is None else to_datetime(line.finished, zone)
     slot = to_datetime(line.slot, zone)
-    return SimulatedRun(
-        line.id,
-        line.task,
-        slot,
-        started,
-        finished,
-        line.attempt,
-        line.outcome,
-        line.reason,
-        line.count,
-    )
+
+    def moment(instant: int | None) -> datetime | None:
+        if instant is None or line.started is None:
+            return None
+        return slot if instant == line.slot else to_datetime(instant, zone)
+
+    times = slot, moment(line.started), moment(line.finished)
+    verdict = line.attempt, line.outcome, line.reason, line.count
+    return SimulatedRun(line.id, line.task, *times, *verdict)
