@@ -1,0 +1,90 @@
+"""Every Python block of the docs runs, and every relative link leads somewhere."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+
+from tests.harness import ROOT, Site
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+FENCE = re.compile(r"^( *)```(\w*)[^\n]*\n(.*?)^\1```$", re.M | re.S)
+LINK = re.compile(r"\]\(([^)\s]+)[^)]*\)|<img [^>]*src=\"([^\"]+)\"")
+
+# Each block gets a process, since one may patch the standard library or set Django up.
+RUNNER = """\
+import os, runpy, sys
+from nexrun import App, timers
+
+def run(file):
+    os.chdir(os.path.dirname(file))
+    sys.path.insert(0, os.getcwd())
+    names = {}
+
+    def define(schedule):
+        names.update(runpy.run_path(file, {"app": App(), "schedule": schedule}, "example"))
+        for name, test in names.items():
+            if name.startswith("test_"):
+                test()
+
+    App().schedule(define)
+    assert not timers.ids(), f"{file} leaves timers behind"
+
+for file in sys.argv[1:]:
+    if not os.fork():
+        run(file)
+        break
+    if os.wait()[1]:
+        sys.exit(f"failed: {file}")
+"""
+DJANGO_SETTINGS = """\
+INSTALLED_APPS = ["django.contrib.auth", "django.contrib.contenttypes", "django.contrib.sessions"]
+DATABASES = {"default": {"ENGINE": "django.db.backends.sqlite3", "NAME": ":memory:"}}
+"""
+
+
+def name(page):
+    return str(page.relative_to(ROOT))
+
+
+def blocks(page):
+    """Each with the line that it starts on."""
+    text = page.read_text()
+    for fence in FENCE.finditer(text):
+        if fence[2] == "python":
+            yield text.count("\n", 0, fence.start(3)) + 1, re.sub(f"(?m)^{fence[1]}", "", fence[3])
+
+
+def prose(page):
+    return FENCE.sub("", page.read_text())
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.+)", prose(page), re.M)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if any(blocks(page))], ids=name)
+def test_python_blocks_run(page, tmp_path):
+    files = []
+    for line, source in blocks(page):
+        (project := tmp_path / f"line-{line}" / "mysite").mkdir(parents=True)
+        (project / "settings.py").write_text(DJANGO_SETTINGS)
+        files.append(file := project.parent / "example.py")
+        file.write_text("\n" * (line - 1) + source)  # so that tracebacks give the page's lines
+    command, env = [sys.executable, "-c", RUNNER, *files], Site(tmp_path).env
+    done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=120)
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name)
+def test_relative_links_resolve(page):
+    broken = []
+    for link in map("".join, LINK.findall(re.sub(r"`[^`\n]*`", "", prose(page)))):
+        if not re.match(r"\w+:", link):
+            path, _, anchor = link.partition("#")
+            target = page.parent / path if path else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(link)
+    assert broken == []
