@@ -206,6 +206,14 @@ def _as_run(line: Line) -> SimulatedRun:
             return None
         return slot if instant == line.slot else to_datetime(instant, zone)
 
-    times = slot, moment(line.started), moment(line.finished)
-    verdict = line.attempt, line.outcome, line.reason, line.count
-    return SimulatedRun(line.id, line.task, *times, *verdict)
+    return SimulatedRun(
+        id=line.id,
+        task=line.task,
+        scheduled_for=slot,
+        started_at=moment(line.started),
+        finished_at=moment(line.finished),
+        attempt=line.attempt,
+        outcome=line.outcome,
+        reason=line.reason,
+        count=line.count,
+    )
