@@ -201,7 +201,7 @@ def _as_run(line: Line) -> SimulatedRun:
     zone = stored_zone(line.zone)
     slot = to_datetime(line.slot, zone)
 
-    def moment(instant: int | None) -> datetime | None:
+    def moment(instant: float | None) -> datetime | None:
         if instant is None or line.started is None:
             return None
         return slot if instant == line.slot else to_datetime(instant, zone)
