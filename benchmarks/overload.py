@@ -26,6 +26,4 @@ with temporary_site() as site:
             "afterwards" if row["id"] > calm else "overloaded", row["outcome"], row["reason"] or ""
         ] += row["count"]
 table(["When", "Outcome", "Reason", "Slots"], [(*key, count) for key, count in slots.items()])
-print(
-    f"`status` answered {len(answers)} times out of {len(answers)}, in at most {max(answers):.0f} ms"
-)
+print(f"`status` answered all {len(answers)} times, in at most {max(answers):.0f} ms")

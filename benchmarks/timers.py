@@ -35,6 +35,4 @@ table(
 )
 print(f"Growth over ten million sets and clears: {in_process('timers', 'endless'):,} KB")
 calls, first, last = in_process("timers", "drift")
-print(
-    f"A 10 ms tick over 10 s: {calls:,} calls; {first:.0f} µs off its grid at first, {last:.0f} at last"
-)
+print(f"A 10 ms tick, {calls:,} calls: {first:.0f} µs off its grid at first, {last:.0f} at last")

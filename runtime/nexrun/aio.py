@@ -1,6 +1,7 @@
 """`async def` under gevent: one asyncio loop, shared by all, in a greenlet of its own."""
 
 import os
+import warnings
 from collections.abc import Awaitable, Callable, Coroutine, Generator
 from contextvars import copy_context
 from functools import cache
@@ -34,7 +35,7 @@ def wait(awaitable: Awaitable[Any]) -> Any:
     loop, steps, done = _loop(), _Steps(awaitable), Event()
     task = loop.create_task(steps, context=copy_context())
     task.add_done_callback(lambda _: done.set())
-    _wake(loop)
+    loop.call_soon_threadsafe(int)  # wakes the loop
     thrown: list[BaseException] = []
     while not done.is_set():
         try:
@@ -90,10 +91,6 @@ class _Steps(Coroutine[Any, Any, Any]):
 ENTRY = _Steps._step.__code__
 
 
-def _wake(loop: "asyncio.AbstractEventLoop") -> None:
-    loop.call_soon_threadsafe(int)
-
-
 @cache
 def _loop() -> "asyncio.AbstractEventLoop":
     global runner
@@ -115,14 +112,24 @@ def _loop() -> "asyncio.AbstractEventLoop":
             except (SystemExit, KeyboardInterrupt, gevent.Timeout):
                 continue  # from a task that a job left behind
 
-    separate_loops()
+    adapt_asyncio()
     loop = asyncio.SelectorEventLoop(Selector())
     runner = gevent.spawn_raw(run)
     return loop
 
 
 @cache
-def separate_loops() -> None:
+def adapt_asyncio() -> None:
+    import asyncio
+
+    _separate_loops()
+    # From 3.12 it opens a pidfd for a new child, which gevent may have reaped by then.
+    with warnings.catch_warnings(action="ignore"):
+        if hasattr(asyncio, "set_child_watcher"):
+            asyncio.set_child_watcher(asyncio.ThreadedChildWatcher())
+
+
+def _separate_loops() -> None:
     """asyncio keeps one running loop for a thread. Keep one for each greenlet instead."""
     from asyncio.events import _get_running_loop, _set_running_loop
 

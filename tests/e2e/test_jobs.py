@@ -109,8 +109,9 @@ def test_async_work_is_awaited_everywhere_and_runs_side_by_side(site):
         class Meet(Job):
             async def handle(self):
                 await meet()
-                child = await asyncio.create_subprocess_exec("true")
-                assert await child.wait() == 0
+                for _ in range(20):
+                    child = await asyncio.create_subprocess_exec("false")
+                    assert await child.wait() == 1
 
         async def later(word):
             await asyncio.sleep(0.01)

@@ -88,6 +88,32 @@ def test_what_is_left_is_cancelled(site, how, body):
     ]
 
 
+def test_a_stop_during_on_start_schedules_nothing(site):
+    site.write(
+        WAITING + "tick(999, int)\napp.on_start(lambda: (note('starting'), wait_until_told()))"
+    )
+    daemon = site.serve(wait=False)
+    site.wait_for_notes()
+    daemon.process.terminate()
+    daemon.wait_for_log("1 timer dropped")
+    site.tell()
+    assert daemon.process.wait(40) == 0
+    assert site.notes() == ["starting", "on_stop"]
+
+
+def test_a_one_off_commands_own_timers_fire_and_the_apps_do_not(site):
+    site.write("""
+        after(1, note, "the app's")
+
+        @app.command("wait")
+        def wait():
+            after(20, note, "its own", "go")
+            wait_until_told()
+    """)
+    site.run("wait")
+    assert (site.notes(), site.notes("go")) == ([], ["its own"])
+
+
 def test_mistakes_at_start_give_one_clear_message(site):
     assert "nexrun init" in site.refuses("serve")
     assert "no module 'absent'" in site.refuses("--app", "absent", "serve")

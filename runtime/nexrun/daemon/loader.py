@@ -38,8 +38,10 @@ def patch() -> None:
         monkey.patch_all()
 
 
-def load(target: Target | None, state: StateFolder, crontabs: Crontabs = ()) -> "Registry":
-    """Timers that the app sets stay frozen until a daemon starts."""
+def load(
+    target: Target | None, state: StateFolder, crontabs: Crontabs = (), to_serve: bool = False
+) -> "Registry":
+    """Timers that the app sets stay frozen until the daemon starts; elsewhere they are dropped."""
     patch()
     from nexrun import timers
     from nexrun.registry import Registry
@@ -60,6 +62,9 @@ def load(target: Target | None, state: StateFolder, crontabs: Crontabs = ()) -> 
     if crontabs:
         app.schedule(add_crontabs)
     app.check_commands(app.tasks.values())
+    if not to_serve:
+        timers.clear_all()
+        timers.registry.thaw()
     return app
 
 

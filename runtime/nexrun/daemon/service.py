@@ -94,13 +94,13 @@ class Service:
                 raise
             except (Exception, SystemExit) as error:
                 raise BrokenApp(f"the hook {name_of(hook)} failed:\n{full_text(error)}") from None
+        self._started = True
 
     def start_schedule(self, fresh: bool = True) -> None:
         """It returns before any run has begun. `fresh` runs the `at_start` tasks."""
         app, engine = self.app, self.engine
         engine.start(list(app.tasks.values()), fresh)
         self._check_ledger()
-        self._started = True
         if app.heartbeat:
             self._pings.beat(self.clock, app.heartbeat)
 

@@ -57,6 +57,8 @@ class Worker:
             return 1
         gevent.spawn_raw(self._obey, service)
         self._leaving.wait()
+        if self._web is not None:
+            self._web.settle(1)
         service.finish()
         if self._control is not None:
             self._control.finish(1)
@@ -70,7 +72,7 @@ class Worker:
         sys.dont_write_bytecode |= options.watch
         state, target = StateFolder(options.state), options.app and locate(options.app)
         gc.disable()  # nearly all that loading makes is there to stay
-        app = load(target or None, state, options.crontabs)
+        app = load(target or None, state, options.crontabs, to_serve=True)
         vitals = Vitals(brief["fds"]["vitals"])
         service = self._service = Service(app, state, options.ledger, options.app, vitals=vitals)
         service.prepare(app.tasks.values())
@@ -90,7 +92,8 @@ class Worker:
         if service.engine.journal.fault is None:
             with suppress(LedgerError):
                 warnings = service.operations.read(lambda reports: reports.vanished(names))
-        service.start_schedule(brief["fresh"])
+        if not self._leaving.is_set():
+            service.start_schedule(brief["fresh"])
         gc.freeze()
         if blame := brief["blame"]:
             service.engine.journal.post(lambda posting: results.blame(posting, *blame))

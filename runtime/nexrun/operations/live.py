@@ -8,6 +8,7 @@ from itertools import islice
 from typing import Any, TypeVar
 
 import click
+from gevent import Timeout, get_hub
 
 from nexrun import timers
 from nexrun.engine.engine import Engine
@@ -125,7 +126,10 @@ class Operations:
         return timers.stats() | {"timers": [timers.info(id) for id in sorted(shown)]}
 
     def name(self, given: str) -> str:
-        return given if given in self.app.tasks else pick(given, self.app.tasks, self.state)
+        if given in self.app.tasks:
+            return given
+        # Looking for a near miss among thousands of names would hold the loop.
+        return str(get_hub().threadpool.apply(pick, (given, list(self.app.tasks), self.state)))
 
     def start(self, task: str, when: str | None = None, follower: Send | None = None) -> Run:
         """Start a run by hand. `when` is what it sees as `scheduled_for`."""
@@ -241,7 +245,5 @@ class Operations:
         return journal.write(lambda posting: fn(Reports(posting.db, self.state, journal.me.id)))
 
     def _within(self, seconds: float, fn: Callable[[Reports], Any]) -> Any:
-        from gevent import Timeout
-
         with Timeout(seconds, LedgerError("it does not answer")):
             return self.read(fn)

@@ -41,7 +41,7 @@ class Watchdog:
     def start(self) -> None:
         signal.signal(SignalTimer.number, self._look)
         signal.siginterrupt(SignalTimer.number, False)
-        aio.separate_loops()
+        aio.adapt_asyncio()
         self._tracer = settrace(None)
         settrace(self._make_tracer())
         Guard.park_soon = lambda: self._look_in(0.00005)

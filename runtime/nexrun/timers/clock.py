@@ -82,6 +82,11 @@ class Waiter:
         self.woken = True
         self._clock.soon(self._resume)
 
+    def wake_first(self) -> None:
+        """Ahead of the runs that are ready to start, however many they are."""
+        self.woken = True
+        self._clock.call_at(0.0, self._resume)
+
     def _resume(self) -> None:
         if self._greenlet is not None:
             self._greenlet.switch()
