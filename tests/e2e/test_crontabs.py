@@ -105,12 +105,14 @@ def test_reboot_lines_run_once_for_each_boot_and_a_reload_reads_edits(site):
     assert [row["outcome"] for row in site.history("true")] == ["succeeded"] * 2
 
 
-def test_what_a_line_leaves_running_ends_at_a_reload(site):
+def test_what_a_line_leaves_running_outlasts_a_reload_and_ends_at_a_stop(site):
     daemon = site.serve("--crontab", crontab(site, 'MAILTO=""\n@reboot sleep 600 & echo $!\n'))
     [pid] = printed(daemon, "sleep 600 & echo $!")
-    assert not is_gone(pid)
     site.run("reload")
-    wait_for(lambda: is_gone(pid))
+    wait_for(lambda: len(site.json("status")["daemons"]) == 1)
+    site.run("reload")
+    assert not is_gone(pid)
+    assert daemon.stop() == 0 and is_gone(pid)
 
 
 def test_output_is_mailed_as_cron_mails_it(site):

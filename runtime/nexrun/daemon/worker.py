@@ -23,6 +23,7 @@ from nexrun.errors import NexrunError
 from nexrun.ledger import results
 from nexrun.ledger.database import LedgerError
 from nexrun.runners import capture
+from nexrun.runners.process import anything_lingers
 from nexrun.system import wire
 from nexrun.system.logs import log
 from nexrun.system.outlet import Outlet
@@ -44,7 +45,7 @@ class Worker:
         self._service: Service | None = None
         self._control: ControlServer | None = None
         self._web: WebServer | None = None
-        self._leaving = Event()
+        self._leaving, self._stopped = Event(), Event()
 
     def live(self) -> int:
         try:
@@ -62,6 +63,9 @@ class Worker:
         service.finish()
         if self._control is not None:
             self._control.finish(1)
+        # What a command left in the background ends with this process, so it outlasts a reload.
+        while anything_lingers() and not self._stopped.wait(1):
+            pass
         return 0
 
     def _start(self) -> Service:
@@ -84,7 +88,7 @@ class Worker:
             self._web = WebServer(socket.socket(fileno=brief["fds"]["http"]), service.operations)
         self._say("loaded")
         next(self._orders)  # the worker before this one has stopped its timers
-        service.stop_on_signals(options.stop_timeout, partial(self._retire, service))
+        service.stop_on_signals(options.stop_timeout, partial(self._stop, service))
         gc.freeze()
         gc.enable()
         service.start_app()
@@ -119,8 +123,12 @@ class Worker:
                 if self._web is not None:
                     self._web.stop_accepting()
             self._say("done")
-        self._retire(service)  # the supervisor is gone
+        self._stop(service)  # the supervisor is gone
         service.hurry(0)
+
+    def _stop(self, service: Service) -> None:
+        self._stopped.set()
+        self._retire(service)
 
     def _retire(self, service: Service) -> None:
         if not self._leaving.is_set():

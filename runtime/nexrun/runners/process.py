@@ -76,7 +76,7 @@ def run_program(work: Shell, output: Pipe, *others: Pipe) -> None:
         raise
     else:
         _lingering.append(group)
-        _forget_empty_groups()
+        anything_lingers()  # which lets go of the empty groups
     finally:
         status = watcher.rstatus
         watcher.close()
@@ -139,7 +139,8 @@ def _end(group: ProcessGroup, ended: Event) -> None:
     ended.wait(0.5)
 
 
-def _forget_empty_groups() -> None:
+def anything_lingers() -> bool:
     for group in [group for group in _lingering if not group.signal(0)]:
         _lingering.remove(group)
         group.close()
+    return bool(_lingering)
