@@ -169,7 +169,7 @@ def test_history_logs_and_why_with_and_without_a_daemon(site):
     time.sleep(0.5)  # not a wait: the downtime itself
     daemon = site.serve()
     daemon.finished("vendor")
-    missed = [row for row in site.history("vendor") if "was down" in row["reason"]][-1]
+    missed = [row for row in site.history("vendor") if "was down" in str(row["reason"])][-1]
     [slot] = site.json("schedule:why", "vendor", "--at", missed["scheduled_for"])["slots"]
     assert "missed: the daemon was down from " in slot["text"]
 

@@ -97,6 +97,7 @@ def test_a_long_outage_holds_a_bounded_number_of_runs(rigs, monkeypatch):
     daemon = rig.serve()
     daemon.line.fault = "down"
     rig.advance(200.4)
+    gc.collect()
     held = [o for o in gc.get_objects() if type(o) is Run and o.executor is daemon.engine.executor]
     assert len(rig.slots("tick")) == 200 and len(held) < 25
     daemon.line.fault = None

@@ -122,7 +122,7 @@ class Journal:
 
         def then(*answer: object) -> None:
             outcome.extend(answer)
-            waiter.wake()
+            waiter.wake_first()
 
         lane.submit(job, then)
         waiter.wait()

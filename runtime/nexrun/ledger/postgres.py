@@ -21,7 +21,8 @@ _DEFAULTS |= {"keepalives_idle": "5", "keepalives_interval": "1", "client_encodi
 # The plans that go through an index are the right ones, but young tables have no statistics.
 _BEGIN = (
     "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL search_path = nexrun; SET LOCAL jit = off; "
-    "SET LOCAL enable_seqscan = off"
+    "SET LOCAL enable_seqscan = off; SET LOCAL enable_bitmapscan = off; "
+    "SET LOCAL enable_incremental_sort = off; SET LOCAL max_parallel_workers_per_gather = 0"
 )
 _NOW = "SELECT extract(epoch FROM clock_timestamp())::float8 * 1000"
 # A writer that freezes in its turn is thrown out, so that it cannot stop the fleet. A claim must
@@ -148,5 +149,7 @@ def _placeholders(sql: str) -> bytes:
 def _with_rows(columns: str, sql: str) -> str:
     names = columns.split()
     kinds = ("text" if name in _TEXT else "float8" if name in _REAL else "int8" for name in names)
-    arrays = ", ".join(f"?::{kind}[]" for kind in kinds)
+    # A subquery hides how long the arrays are, so the plan always starts from them. Otherwise
+    # stale statistics can give one that reads them through again for each row of a table.
+    arrays = ", ".join(f"(SELECT ?::{kind}[])" for kind in kinds)
     return f"WITH v({','.join(names)}) AS (SELECT * FROM unnest({arrays})) {sql}"

@@ -1,7 +1,7 @@
 """One writing transaction, and the rows and news that its steps share."""
 
 from nexrun.ledger.database import Database
-from nexrun.ledger.schema import known_format
+from nexrun.ledger.schema import NEWEST_FIRST, known_format
 from nexrun.ledger.values import MANUAL, SCHEDULED, TROUBLES, Account, Peer, Record, Span, Trouble
 
 
@@ -75,7 +75,7 @@ _MERGEABLE = f"""
     FROM v CROSS JOIN runs new CROSS JOIN runs old
     WHERE new.id = v.id AND new.kind = {SCHEDULED} AND old.id = (
         SELECT id FROM runs WHERE task = new.task AND id < new.id AND kind <> {MANUAL}
-        ORDER BY id DESC LIMIT 1)
+        {NEWEST_FIRST} LIMIT 1)
     AND old.kind = {SCHEDULED} AND old.outcome = new.outcome AND old.reason = new.reason
     AND NOT EXISTS (SELECT 1 FROM details WHERE run = new.id)"""
 _WIDEN = """

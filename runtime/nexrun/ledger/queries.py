@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from nexrun.ledger.database import Database
-from nexrun.ledger.schema import FAILED
+from nexrun.ledger.schema import FAILED, NEWEST_FIRST, OLDEST_FIRST
 from nexrun.ledger.values import FOLDED, MANUAL, SCHEDULED, TROUBLES
 
 
@@ -69,19 +69,19 @@ def zone_of(db: Database, name: str | None) -> str | None:
 def newest(
     db: Database, keys: Sequence[int] | None, limit: int, failed: bool = False
 ) -> list[Line]:
-    if failed:  # "+ 0" steers SQLite to the index of failures
-        where, each = FAILED, f"{FAILED} AND task + 0 = ?"
-    else:
-        where, each = "true", "task = ?"
     sql = "SELECT id FROM runs WHERE {} ORDER BY id DESC LIMIT ?"
     if keys is None:
-        return lines(db, sql.format(where), limit)
-    found = [row for key in keys for row in lines(db, sql.format(each), key, limit)]
+        return lines(db, sql.format(FAILED if failed else "true"), limit)
+    if failed:  # "+ 0" steers SQLite to the index of failures
+        sql = sql.format(f"{FAILED} AND task + 0 = ?")
+    else:
+        sql = f"SELECT id FROM runs WHERE task = ? {NEWEST_FIRST} LIMIT ?"
+    found = [row for key in keys for row in lines(db, sql, key, limit)]
     return sorted(found, reverse=True)[:limit]
 
 
 def latest_started(db: Database, keys: Sequence[int]) -> Line | None:
-    sql = "SELECT id FROM runs WHERE task = ? AND started IS NOT NULL ORDER BY id DESC LIMIT 1"
+    sql = f"SELECT id FROM runs WHERE task = ? AND started IS NOT NULL {NEWEST_FIRST} LIMIT 1"
     return max((row for key in keys for row in lines(db, sql, key)), default=None)
 
 
@@ -89,8 +89,8 @@ def latest_of_each(db: Database) -> list[Line]:
     """For each task, its last row that is settled."""
     return lines(
         db,
-        """SELECT (SELECT id FROM runs WHERE task = t.id AND outcome <> 'running'
-                   ORDER BY id DESC LIMIT 1) FROM tasks t""",
+        f"""SELECT (SELECT id FROM runs WHERE task = t.id AND outcome <> 'running'
+                   {NEWEST_FIRST} LIMIT 1) FROM tasks t""",
     )
 
 
@@ -100,11 +100,10 @@ def going(db: Database) -> list[Line]:
 
 def around(db: Database, key: int, instant: int) -> list[Line]:
     """The last row that begins at or before the instant, and the row after it."""
-    sql = f"SELECT id FROM runs WHERE task = ? AND slot <= ? AND kind <> {MANUAL} ORDER BY id DESC"
-    before = lines(db, sql + " LIMIT 1", key, instant)
-    sql = (
-        f"SELECT id FROM runs WHERE task = ? AND id > ? AND kind = {SCHEDULED} ORDER BY id LIMIT 1"
-    )
+    own = "SELECT id FROM runs WHERE task = ?"
+    sql = f"{own} AND slot <= ? AND kind <> {MANUAL} {NEWEST_FIRST} LIMIT 1"
+    before = lines(db, sql, key, instant)
+    sql = f"{own} AND id > ? AND kind = {SCHEDULED} {OLDEST_FIRST} LIMIT 1"
     return before + lines(db, sql, key, before[0].id if before else 0)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from nexrun.ledger.database import Row
 from nexrun.ledger.posting import Posting
+from nexrun.ledger.schema import NEWEST_FIRST
 from nexrun.ledger.values import FAILURES, Account, Record
 from nexrun.schedule.durations import brief
 from nexrun.text import storable
@@ -25,10 +26,10 @@ _DETAILS = """
     ON CONFLICT (run) DO UPDATE SET size = excluded.size, attempts = excluded.attempts,
         traceback = excluded.traceback, output = excluded.output"""
 _UNLOCK = "DELETE FROM locks WHERE run IN (SELECT id FROM v) AND daemon = ?"
-_LAST_SUCCESS = """
+_LAST_SUCCESS = f"""
     SELECT tasks.id, coalesce(
         (SELECT finished FROM runs WHERE task = v.id AND outcome = 'succeeded'
-         ORDER BY id DESC LIMIT 1), since)
+         {NEWEST_FIRST} LIMIT 1), since)
     FROM v CROSS JOIN tasks WHERE tasks.id = v.id AND trouble < 2"""
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from nexrun.ledger.database import Database
+from nexrun.ledger.schema import NEWEST_FIRST, OLDEST_FIRST
 from nexrun.ledger.values import FOLDED
 from nexrun.schedule.zones import DAY
 
@@ -15,13 +16,14 @@ _PRUNABLE = f"""task = ? AND kind <> {FOLDED} AND outcome <> 'running'
 _SURPLUS = f"""
     SELECT id FROM runs WHERE {_PRUNABLE} AND outcome = 'succeeded' AND id > ? AND id <= (
         SELECT id FROM runs WHERE {_PRUNABLE} AND outcome = 'succeeded'
-        ORDER BY id DESC LIMIT 1 OFFSET ?)
-    ORDER BY id LIMIT {STEP}"""
+        {NEWEST_FIRST} LIMIT 1 OFFSET ?)
+    {OLDEST_FIRST} LIMIT {STEP}"""
 _AGED = f"""
     SELECT id FROM runs WHERE {_PRUNABLE} AND outcome <> 'succeeded'
     AND last_slot < ? AND coalesce(finished, 0) < ? AND id < coalesce(
-        (SELECT id FROM runs WHERE task = ? AND slot >= ? AND started >= ? ORDER BY id LIMIT 1), ?)
-    ORDER BY id LIMIT {STEP}"""
+        (SELECT id FROM runs WHERE task = ? AND slot >= ? AND started >= ?
+         {OLDEST_FIRST} LIMIT 1), ?)
+    {OLDEST_FIRST} LIMIT {STEP}"""
 _TOTALS = f"""
     SELECT task, outcome, min(runs.id), min(slot), max(last_slot), sum(count), max(finished),
         max(runs.id)
@@ -57,7 +59,7 @@ def oldest(db: Database, task: int, size: int) -> tuple[list[int], int]:
     """The task's oldest runs, short of its latest, up to about `size` bytes; and their bytes."""
     rows = db.query(
         f"""SELECT id, coalesce(size, 0) FROM runs LEFT JOIN details ON run = id
-            WHERE {_PRUNABLE} ORDER BY id LIMIT {STEP + 1}""",
+            WHERE {_PRUNABLE} {OLDEST_FIRST} LIMIT {STEP + 1}""",
         task,
     )
     ids, freed = [], 0

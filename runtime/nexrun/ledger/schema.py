@@ -40,6 +40,9 @@ MIGRATIONS = (
     """,
 )
 FAILED = "(outcome = 'failed' OR outcome = 'timed_out' OR outcome = 'interrupted')"
+# For one task's rows. Only its index has this order: given `id` alone, PostgreSQL may look for a
+# rare task by walking through every other task's runs.
+OLDEST_FIRST, NEWEST_FIRST = "ORDER BY id, slot", "ORDER BY id DESC, slot DESC"
 
 
 def format_of(db: Database) -> int:
