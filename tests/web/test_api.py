@@ -11,6 +11,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.harness import need, wait_for
+from tests.web.served import Served
 
 ODD = 'odd "name" \\ {é}/../?&#'
 APP = f"""
@@ -198,3 +199,22 @@ def test_promtool_accepts_the_metrics(web):
     check = ["promtool", "check", "metrics"]
     done = subprocess.run(check, input=web.get("/metrics").content, capture_output=True)
     assert (done.returncode, done.stdout + done.stderr) == (0, b"")
+
+
+def test_metrics_count_missed_slots_and_interrupted_runs(site):
+    site.write("""
+        @app.schedule
+        def tasks(s):
+            s.call(lambda: (note(1), wait_until_told())).name("cut").at_start()
+            s.call(int).name("often").every("20ms")
+    """)
+    first = site.serve()
+    site.wait_for_notes()
+    first.finished("often")
+    first.kill()
+    with Served(site) as web:
+        web.daemon.wait_for_log("task is failing", task="cut")
+        web.daemon.wait_for_log("run finished", task="often")
+        lines = dict(line.rsplit(" ", 1) for line in web.page("/metrics").splitlines())
+    assert float(lines['nexrun_runs_total{outcome="interrupted"}']) >= 1
+    assert float(lines['nexrun_runs_total{outcome="missed"}']) >= 1

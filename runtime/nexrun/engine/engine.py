@@ -1,5 +1,6 @@
 """The parts of the engine, put together, and its life from start to stop."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from math import inf
@@ -51,6 +52,8 @@ class Engine:
         self.events = Events()
         self.accounts: dict[str, Account] = {}
         self.scheduling = False
+        self.lost = Counter(missed=0, interrupted=0)
+        """Slots that this daemon recorded so, and that no run of its own finished."""
         locks = Locks(clock, journal, host)
         self.executor = executor(clock, journal, self.events, locks, limits, commands, isolation)
         self.scheduler = Scheduler(clock, journal, self.executor, ahead=host is not None)
@@ -155,6 +158,7 @@ class Engine:
             self._downtime = NOBODY._replace(down=(batch.last_served, int(self.clock.wall())))
         self.heartbeat.wrote(batch, began)
         self.upkeep.wrote(batch)
+        self.lost.update(batch.lost)
         for kind, task, reason, record in batch.troubles:
             run = record if isinstance(record, Run) else None
             self.events.emit(Event(f"task_{kind}", task, reason, run))

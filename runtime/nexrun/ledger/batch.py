@@ -1,6 +1,6 @@
 """Everything that one transaction writes, in the order that keeps the books right."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from nexrun.ledger import accounts, claims, orders, peers, results, schema
@@ -35,6 +35,7 @@ class Batch:
         self.holders: dict[str, int] = {}
         self.answers: list[Any] = []
         self.troubles: list[Trouble] = []
+        self.lost: Mapping[str, int] = {}
         self.pauses: dict[str, Pause] | None = None
         self.last_served: int | None = None
         self.taken_for_dead = False
@@ -71,7 +72,7 @@ class Batch:
             self.answers = [call(posting) for call in self.calls]
             posting.close()
             self.taken = [self.ids] * (self.ids[0] < self.ids[1]) + posting.taken_over
-            self.troubles = posting.troubles
+            self.troubles, self.lost = posting.troubles, posting.lost
             self.size = posting.size + ROW_SIZE * (posting.next_id - posting.first_id)
             if self.calls:
                 posting.pauses_version = db.value("SELECT pauses FROM meta")

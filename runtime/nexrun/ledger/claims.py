@@ -114,6 +114,7 @@ def _gap_rows(
             reason = by.cause.words(account.task.zone, last) if missed else _UNRECORDED
             rows.append((id := posting.new_id(), account.key, first, last, count, outcome, reason))
             posting.unrun[id] = account
+            posting.lost[outcome] += count
             posting.judge(account.key, "missed", reason)
     return rows
 

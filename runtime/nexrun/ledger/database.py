@@ -1,5 +1,6 @@
 """The little in which the databases differ."""
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -30,6 +31,8 @@ class Database(ABC):
     shared: bool
     """Whether other hosts may use it."""
     key_type: str
+    json_rows: str
+    """SQL that makes all rows of the columns in its braces into one JSON text."""
     now: float | None = None
     """The server's time when the transaction began."""
     deadline: Callable[[], AbstractContextManager[object]] = nullcontext
@@ -68,6 +71,12 @@ class Database(ABC):
     def value(self, sql: str, *values: object) -> Any:
         rows = self.query(sql, *values)
         return rows[0][0] if rows else None
+
+    def packed(self, columns: str, source: str, *values: object) -> list[Any]:
+        """Many rows as one value: beside a busy loop, each row would wait for the GIL."""
+        sql = f"SELECT {self.json_rows.format(columns)} FROM {source}"
+        rows: list[Any] = json.loads(self.value(sql, *values) or "[]")
+        return rows
 
     @contextmanager
     def transaction(self, writing: bool = True) -> Iterator[float | None]:

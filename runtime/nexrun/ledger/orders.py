@@ -11,9 +11,7 @@ KILL_PATIENCE = 8.0
 
 
 def pauses(db: Database) -> dict[str, Pause]:
-    return {
-        row[0]: Pause(*row) for row in db.query("SELECT task, since, until, reason FROM pauses")
-    }
+    return {row[0]: Pause(*row) for row in db.packed(", ".join(Pause._fields), "pauses")}
 
 
 def pause(db: Database, order: Pause) -> None:

@@ -87,7 +87,9 @@ def bury(
 
 def interrupt(posting: Posting, reason: str, where: str, *values: object) -> None:
     sql = "UPDATE runs SET outcome = 'interrupted', reason = ? WHERE outcome = 'running' AND "
-    posting.db.query(sql + where, reason, *values)
+    posting.lost["interrupted"] += len(
+        posting.db.query(f"{sql}{where} RETURNING 1", reason, *values)
+    )
 
 
 def leave(posting: Posting) -> None:

@@ -40,6 +40,7 @@ _TAKE_TURN = (
 class Postgres(Database):
     shared = True
     key_type = "BIGINT"
+    json_rows = "json_agg(json_build_array({}))::text"
 
     def __init__(self, url: str) -> None:
         try:

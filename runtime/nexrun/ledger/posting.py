@@ -1,5 +1,7 @@
 """One writing transaction, and the rows and news that its steps share."""
 
+from collections import Counter
+
 from nexrun.ledger.database import Database
 from nexrun.ledger.schema import NEWEST_FIRST, known_format
 from nexrun.ledger.values import MANUAL, SCHEDULED, TROUBLES, Account, Peer, Record, Span, Trouble
@@ -16,6 +18,7 @@ class Posting:
         self.first_id = self.next_id
         self.size = 0  # roughly, the bytes that it adds
         self.troubles: list[Trouble] = []
+        self.lost: Counter[str] = Counter()  # slots found missed or interrupted
         self.taken_over: list[Span] = []
         self.unrun: dict[int, Account] = {}
         self._verdicts: list[tuple[int, int, str, Record | None]] = []

@@ -121,8 +121,8 @@ def details(db: Database, id: int) -> Details:
 
 
 def troubles(db: Database) -> dict[str, str]:
-    rows = db.query("SELECT name, max(trouble) FROM tasks WHERE trouble > 0 GROUP BY name")
-    return {name: TROUBLES[rank] for name, rank in rows}
+    source = "(SELECT name, max(trouble) AS worst FROM tasks WHERE trouble > 0 GROUP BY name) t"
+    return {name: TROUBLES[rank] for name, rank in db.packed("name, worst", source)}
 
 
 def last_served(db: Database) -> int | None:

@@ -16,6 +16,7 @@ _MOST_ROWS = 1024
 class SQLite(Database):
     shared = False
     key_type = "INTEGER"
+    json_rows = "json_group_array(json_array({}))"
 
     def __init__(self, state: StateFolder | None, patience: float) -> None:
         self.name = state / FILE if state else ":memory:"

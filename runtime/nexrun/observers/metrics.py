@@ -97,8 +97,8 @@ class Metrics:
 
     def collect(self) -> Iterator[Metric]:
         engine = self._engine
-        runs = CounterMetricFamily("nexrun_runs", "Runs this worker finished.", labels=["outcome"])
-        for outcome, count in self._runs.items():
+        runs = CounterMetricFamily("nexrun_runs", "Runs this worker recorded.", labels=["outcome"])
+        for outcome, count in (self._runs | engine.lost).items():
             runs.add_metric([outcome], count)
         yield runs
         yield self._durations.family(

@@ -1,29 +1,15 @@
-"""Reads that cover many tasks, for the dashboard and the metrics.
+"""Reads that cover many tasks, for the dashboard and the metrics."""
 
-sqlite3 gives up the GIL for each row that it returns, and beside a busy loop waits a millisecond
-to get it back. So the database packs each answer into one value.
-"""
-
-import json
 from collections.abc import Collection
 from typing import Any
 
 from nexrun.ledger.database import Database
 from nexrun.ledger.queries import Line
-from nexrun.ledger.values import FOLDED, TROUBLES, Pause
+from nexrun.ledger.schema import NEWEST_FIRST, OLDEST_FIRST
+from nexrun.ledger.values import FOLDED
 
 _LINE = ", ".join(("r.id", "name", *Line._fields[2:]))
 _MOST_SCANNED = 1500
-
-
-def pauses(db: Database, now: int) -> dict[str, Pause]:
-    source = "pauses WHERE until IS NULL OR until > ?"
-    return {row[0]: Pause(*row) for row in _packed(db, ", ".join(Pause._fields), source, now)}
-
-
-def troubles(db: Database) -> dict[str, str]:
-    source = "(SELECT name, max(trouble) AS worst FROM tasks WHERE trouble > 0 GROUP BY name) t"
-    return {name: TROUBLES[rank] for name, rank in _packed(db, "name, worst", source)}
 
 
 def going(db: Database, by: str, now: int) -> dict[str, int]:
@@ -31,7 +17,7 @@ def going(db: Database, by: str, now: int) -> dict[str, int]:
     source = f"""(
         SELECT {by}, count(*) AS n FROM runs CROSS JOIN tasks
         WHERE outcome = 'running' AND tasks.id = task AND started <= ? GROUP BY {by}) g"""
-    return dict(_packed(db, f"{by}, n", source, now))
+    return dict(db.packed(f"{by}, n", source, now))
 
 
 def going_lines(db: Database, name: str | None, now: int, limit: int) -> list[Line]:
@@ -43,17 +29,17 @@ def going_lines(db: Database, name: str | None, now: int, limit: int) -> list[Li
 
 
 def last_successes(db: Database) -> dict[str, float]:
-    source = """(
+    source = f"""(
         SELECT name, max((SELECT finished FROM runs WHERE task = t.id AND outcome = 'succeeded'
-                          ORDER BY id DESC LIMIT 1)) AS latest
+                          {NEWEST_FIRST} LIMIT 1)) AS latest
         FROM tasks t GROUP BY name) s"""
-    return {name: at for name, at in _packed(db, "name, latest", source) if at is not None}
+    return {name: at for name, at in db.packed("name, latest", source) if at is not None}
 
 
 def recent(db: Database, names: Collection[str], limit: int) -> dict[str, list[Line]]:
     """The newest rows of each task, on all hosts, newest first."""
     found: dict[str, list[Line]] = {name: [] for name in names}
-    each = f"SELECT * FROM runs WHERE task = {{key}} AND kind <> {FOLDED} ORDER BY id DESC"
+    each = f"SELECT * FROM runs WHERE task = {{key}} AND kind <> {FOLDED} {NEWEST_FIRST}"
     for line in _lines(db, _for_each(db, names, f"{each} LIMIT {limit}")):
         if len(lines := found[line.task]) < limit:
             lines.append(line)
@@ -65,7 +51,7 @@ def activity(db: Database, names: Collection[str], since: int, step: int) -> lis
 
     Runs that were pruned, or are more than can be read quickly, have the outcome "older".
     """
-    newest = "FROM runs WHERE task = {key} ORDER BY id DESC LIMIT"
+    newest = f"FROM runs WHERE task = {{key}} {NEWEST_FIRST} LIMIT"
     columns = "id, task, kind, slot, last_slot, count, started, finished, outcome"
     each = f"""
         SELECT task, min(began) AS first, max(ended) AS last, result, sum(count) AS n, max(id) AS id
@@ -77,30 +63,20 @@ def activity(db: Database, names: Collection[str], since: int, step: int) -> lis
             FROM (SELECT {columns} {newest} {_MOST_SCANNED}) newest) spans
         WHERE ended >= {since} OR result = 'running' GROUP BY task, began / {step}, result
         UNION ALL
-        SELECT task, (SELECT slot FROM runs WHERE task = {{key}} ORDER BY id LIMIT 1),
+        SELECT task, (SELECT slot FROM runs WHERE task = {{key}} {OLDEST_FIRST} LIMIT 1),
             slot, 'older', 0, id
         FROM (SELECT id, task, slot {newest} 1 OFFSET {_MOST_SCANNED}) edge WHERE slot >= {since}"""
     source = f"({_for_each(db, names, each)}) r CROSS JOIN tasks WHERE tasks.id = r.task"
-    return _packed(db, "name, first, last, result, n, r.id", source)
+    return db.packed("name, first, last, result, n, r.id", source)
 
 
 def _for_each(db: Database, names: Collection[str], sql: str) -> str:
     """The query for each key of these tasks. The two databases share no lateral join."""
     marks = ", ".join("?" * len(names)) or "NULL"
-    keys = [key for (key,) in _packed(db, "id", f"tasks WHERE name IN ({marks})", *names)]
+    keys = [key for (key,) in db.packed("id", f"tasks WHERE name IN ({marks})", *names)]
     return " UNION ALL ".join(f"SELECT * FROM ({sql.format(key=key)}) k" for key in keys or [0])
 
 
 def _lines(db: Database, runs: str, *values: object) -> list[Line]:
     source = f"({runs}) r CROSS JOIN tasks WHERE tasks.id = r.task"
-    return sorted(map(Line._make, _packed(db, _LINE, source, *values)), reverse=True)
-
-
-def _packed(db: Database, columns: str, source: str, *values: object) -> list[Any]:
-    pack = (
-        "json_agg(json_build_array({}))::text" if db.shared else "json_group_array(json_array({}))"
-    )
-    rows: list[Any] = json.loads(
-        db.value(f"SELECT {pack.format(columns)} FROM {source}", *values) or "[]"
-    )
-    return rows
+    return sorted(map(Line._make, db.packed(_LINE, source, *values)), reverse=True)

@@ -162,7 +162,7 @@ class Views:
         """Each task's last success and its trouble; as last seen, while the ledger is down."""
         with suppress(NexrunError):
             self._fortunes = self.read(
-                lambda r: (digests.last_successes(r.db), digests.troubles(r.db))
+                lambda r: (digests.last_successes(r.db), queries.troubles(r.db))
             )
         return self._fortunes
 
@@ -174,8 +174,8 @@ class Views:
         return self.read(
             lambda r: Standing(
                 r.now,
-                digests.pauses(r.db, r.now),
-                digests.troubles(r.db),
+                r.pauses(),
+                queries.troubles(r.db),
                 digests.going(r.db, "name", r.now),
             )
         )
