@@ -19,15 +19,15 @@ def tasks(s):
     for number in range({count}):
         s.{task}.name(f"task-{{number}}").every({period})
 
-after(1, lambda: note(json.dumps(observe({period}, {bursts}{counted}))))
+after(1, lambda: note(json.dumps(observe({period}, {bursts}, {warm_up}))))
 """
 
 
-def runs(count, period, bursts, task="call(job)", setup="", level="warning", counted=""):
+def runs(count, period, bursts, task="call(job)", setup="", level="warning", warm_up=1):
     with temporary_site() as site, open(os.devnull, "wb") as nowhere:
         site.write(OBSERVED.format(**locals()))
         site.serve("--log-level", level, wait=False, stdout=nowhere, stderr=nowhere)
-        time.sleep(period * (bursts + 1))
+        time.sleep(period * (bursts + warm_up))
         while not site.notes():
             time.sleep(1)  # looking more often would disturb it
         return json.loads(site.notes()[0])

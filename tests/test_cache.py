@@ -49,3 +49,11 @@ def test_a_damaged_cache_says_what_to_do(state):
     state.write("cache.db", "not a database, not at all" * 100)
     with pytest.raises(NexrunError, match="delete it"):
         Cache(lambda: state, 2**20).get("k")
+
+
+def test_a_lowered_cap_takes_effect(state):
+    large, small = Cache(lambda: state, 2**22), Cache(lambda: state, 2**17)
+    for number in range(4000):
+        large.set(f"k{number}", bytes(600))
+    small.set("new", 1)
+    assert small.get("new") == 1 and small.clear() < 200

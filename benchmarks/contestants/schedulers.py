@@ -14,15 +14,15 @@ def job():
     starts.append(time.time())
 
 
-def observe(period, bursts, warm_up=1, counted=lambda: len(starts)):
+def observe(period, bursts, warm_up=1):
     """CPU and lateness over whole periods. Each begins a little before its slot."""
     margin = min(period / 4, 2.5)
     slot = (time.time() + margin) // period * period + period * (1 + warm_up)
     time.sleep(slot - margin - time.time())
     starts.clear()
-    cpu, before = time.process_time(), counted()
+    cpu = time.process_time()
     time.sleep(slot + bursts * period - margin - time.time())
-    cpu, runs = time.process_time() - cpu, counted() - before
+    cpu, runs = time.process_time() - cpu, len(starts)
     late = [((start + margin) % period - margin) * 1000 for start in starts] or [0.0]
     return {
         "runs": runs,

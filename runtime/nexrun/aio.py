@@ -11,12 +11,16 @@ from typing import TYPE_CHECKING, Any
 from greenlet import greenlet, settrace
 
 from nexrun.system.logs import log
+from nexrun.system.tracebacks import stack_text
 
 if TYPE_CHECKING:
     import asyncio
 
 runner: greenlet | None = None
 """The loop's greenlet, once there is one."""
+
+on_step: Callable[[], object] | None = None
+"""Called in a coroutine's context before each of its steps."""
 
 _CANCELLATIONS = 2
 _set_aside: list[object] = []
@@ -35,18 +39,25 @@ def wait(awaitable: Awaitable[Any]) -> Any:
     loop, steps, done = _loop(), _Steps(awaitable), Event()
     task = loop.create_task(steps, context=copy_context())
     task.add_done_callback(lambda _: done.set())
-    loop.call_soon_threadsafe(int)  # wakes the loop
+    loop.call_soon_threadsafe(lambda: None)  # wakes the loop
     thrown: list[BaseException] = []
+    taken = 0  # its steps before the first throw
     while not done.is_set():
         try:
             done.wait()
         except BaseException as error:
+            taken = taken if thrown else steps.taken
             thrown.append(error)
             loop.call_soon_threadsafe(task.cancel)
-            if len(thrown) > _CANCELLATIONS:
+            if len(thrown) <= _CANCELLATIONS:
+                continue
+            if steps.taken > taken:
                 steps.set_aside()
                 log.error("a coroutine that ignores cancellation was set aside")
-                raise
+            else:
+                at = stack_text(runner.gr_frame if runner else None)
+                log.error("a coroutine's end waits for other code that blocks asyncio", stack=at)
+            raise
     if thrown:
         raise thrown[0].with_traceback(steps.error.__traceback__ if steps.error else None)
     if steps.error is not None:
@@ -60,6 +71,7 @@ class _Steps(Coroutine[Any, Any, Any]):
     def __init__(self, awaitable: Awaitable[Any]) -> None:
         self._steps: Generator[Any, Any, Any] | None = awaitable.__await__()
         self.error: BaseException | None = None
+        self.taken = 0
 
     def set_aside(self) -> None:
         _set_aside.append(self._steps)
@@ -72,6 +84,9 @@ class _Steps(Coroutine[Any, Any, Any]):
         return self._step("throw", error)
 
     def _step(self, how: str, value: Any) -> Any:
+        self.taken += 1
+        if on_step is not None:
+            on_step()
         try:
             if self._steps is not None:
                 return getattr(self._steps, how)(value)
@@ -133,13 +148,19 @@ def _separate_loops() -> None:
     """asyncio keeps one running loop for a thread. Keep one for each greenlet instead."""
     from asyncio.events import _get_running_loop, _set_running_loop
 
+    from gevent import get_hub
+
+    hub = get_hub()
     waiting: dict[greenlet, Any] = {}
 
     def swap(event: str, pair: tuple[greenlet, greenlet]) -> None:
-        if (loop := _get_running_loop()) is not None:
-            waiting[pair[0]] = loop
-        if waiting:
-            _set_running_loop(waiting.pop(pair[1], None))
+        # Only the hub's switches count: some libraries share a loop among their own greenlets.
+        if pair[1] is hub:
+            if (loop := _get_running_loop()) is not None:
+                waiting[pair[0]] = loop
+                _set_running_loop(None)
+        elif pair[1] in waiting:
+            _set_running_loop(waiting.pop(pair[1]))
         if before is not None:
             before(event, pair)
 

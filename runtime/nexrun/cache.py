@@ -79,12 +79,12 @@ class Cache:
         self._run("DELETE FROM entries WHERE expires <= ?", self.now())
         pages = "pragma_page_count, pragma_freelist_count, pragma_page_size"
         used = self._run(f"SELECT (page_count - freelist_count) * page_size FROM {pages}")[0][0]
-        if (excess := used - self._size * 0.95) > 0:
+        if (surplus := 1 - self._size * 0.95 / used) > 0:
             self._run(
-                """DELETE FROM entries WHERE id <= (
+                """DELETE FROM entries WHERE id < (SELECT max(id) FROM entries) AND id <= (
                     SELECT id FROM (SELECT id, sum(size) OVER (ORDER BY id) AS freed FROM entries)
-                    WHERE freed >= ? LIMIT 1) AND id < (SELECT max(id) FROM entries)""",
-                excess,
+                    WHERE freed >= ? * (SELECT sum(size) FROM entries) LIMIT 1)""",
+                surplus,
             )
 
     def _run(self, sql: str, *values: object) -> list[Any]:

@@ -33,6 +33,9 @@ def spin():
     while True:
         pass
 
+async def async_spin():
+    spin()
+
 def fail():
     print("\x1b[2J<b>")
     raise ValueError("\x1b[31mred")
@@ -56,6 +59,7 @@ def tasks(s):
     with s.group().cron("0 0 29 2 *"):
         s.call(wait).without_overlapping()
         s.call(spin)
+        s.call(async_spin)
         s.call(fail).name("fail\x1b[0m")
     s.call(int).name("often").every("100ms")
 
@@ -115,6 +119,7 @@ def test_run_by_hand_with_and_without_a_daemon(site):
     assert site.run("schedule:run", "NIGHTLY").stdout.endswith(f"in {daemon.worker}\n")
     assert [run["outcome"] for run in site.history("nightly")] == ["succeeded"] * 2
     assert "Did you mean 'reports.nightly'?" in site.refuses("schedule:run", "reports.nihgtly")
+    assert "Traceback" not in daemon.text()
     assert "--for" in site.refuses("schedule:run", "nightly", "--for", "someday")
 
 
@@ -148,7 +153,10 @@ def test_a_pause_has_a_reason_survives_a_restart_and_ends(site):
     assert "Did you mean 'often'?" in site.refuses("schedule:pause", "ofetn")
 
 
-@pytest.mark.parametrize(("task", "place"), [("wait", "in wait_until_told"), ("spin", "in spin")])
+@pytest.mark.parametrize(
+    ("task", "place"),
+    [("wait", "in wait_until_told"), ("spin", "in spin"), ("async_spin", "in spin")],
+)
 def test_kill_says_where_the_run_was(site, task, place):
     site.serve()
     by_hand = site.popen("schedule:run", task)
@@ -157,6 +165,16 @@ def test_kill_says_where_the_run_was(site, task, place):
     assert place in killed and "has stopped: cancelled" in killed
     assert by_hand.wait(40) == 1
     assert "no run of" in site.refuses("schedule:kill", task)
+
+
+def test_kill_works_while_the_daemon_is_stopping(site):
+    daemon = site.serve()
+    by_hand = site.popen("schedule:run", "wait")
+    site.wait_for_notes()
+    daemon.process.terminate()
+    daemon.wait_for_log("waiting for")
+    assert "has stopped: cancelled" in site.run("schedule:kill", "wait").stdout
+    assert (by_hand.wait(40), daemon.process.wait(40)) == (1, 0)
 
 
 def test_the_apps_own_commands(site):

@@ -161,7 +161,7 @@ def test_a_thousand_kills_leave_no_lock_held(site):
             s.call(churn).at_start().timeout("1ms").retry(999, backoff=0).lock("l")
             s.call(inspect).at_start().lock("l", wait=99)
     """)
-    daemon = site.serve("--log-level", "info")
+    daemon = site.serve("--log-level", "error", wait=False)
     ended = daemon.finished("churn")
     assert (ended["outcome"], ended["attempt"]) == ("timed_out", 1000)
     assert site.wait_for_notes() == ["1 True"]

@@ -54,6 +54,7 @@ def test_kill_9_at_random_moments_doubles_and_loses_no_slot(site):
         daemon = site.serve()
         time.sleep(random.uniform(0, 0.3))  # not a wait: any moment will do
         daemon.kill()
+    time.sleep(0.5)  # a quick restart misses nothing
     daemon = site.serve()
     more_runs(site)
     daemon.stop()

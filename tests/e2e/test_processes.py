@@ -51,7 +51,7 @@ def test_isolated_runs_get_a_process_and_the_whole_of_current_run(site):
             app.cache.set("pid", os.getpid())
             print(word, run.id, run.task, run.attempt, run.deadline > run.scheduled_for)
             logging.getLogger("lib").warning("from logging")
-            run.log.info("from structlog", n=1)
+            run.log.info("from structlog", level=80)
             time.sleep(0.05)
 
         class Busy(OSError): pass
@@ -77,7 +77,7 @@ def test_isolated_runs_get_a_process_and_the_whole_of_current_run(site):
     assert done["outcome"] == "succeeded"
     assert daemon.log(f"hello {done['run']} work 1 True")
     assert daemon.log("from logging", level="warning", task="work", run=done["run"])
-    assert daemon.log("from structlog", n=1, task="work")
+    assert daemon.log("from structlog", level_=80, task="work")
     assert int(site.run("pid").stdout) != daemon.worker
     assert "SIGSEGV" in daemon.finished("segfault")["reason"]
     failed = daemon.finished("fail")

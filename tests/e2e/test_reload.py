@@ -1,4 +1,5 @@
 import signal
+import subprocess
 from datetime import datetime
 
 from tests.harness import is_gone, wait_for
@@ -85,3 +86,37 @@ def test_sighup_and_watch_reload(site):
     daemon.wait_for_log("reloaded")
     (site.folder / "word.py").write_text("WORD = 2")
     assert site.wait_for_notes(3) == ["1", "1", "2"]
+
+
+def test_a_reload_ends_old_timer_chains_and_lets_commands_finish(site):
+    source = """
+        def poll():
+            time.sleep(0.05)
+            note({version})
+            after(1, poll)
+
+        def forever():
+            try:
+                time.sleep(600)
+            finally:
+                note("finally", "callback")
+
+        after(1, poll), after(1, forever)
+
+        @app.command("slow", in_daemon=True)
+        def slow():
+            note("began", "command")
+            wait_until_told()
+            print("version {version}")
+    """
+    site.write(source.format(version=1))
+    first = site.serve().worker
+    command = site.popen("slow", stdout=subprocess.PIPE)
+    site.wait_for_notes(file="command")
+    site.write(source.format(version=2))
+    site.run("reload")
+    wait_for(lambda: site.notes()[-10:] == ["2"] * 10)
+    site.tell()
+    assert (command.communicate(timeout=40)[0], command.returncode) == (b"version 1\n", 0)
+    wait_for(lambda: is_gone(first))
+    assert site.notes("callback") == ["finally"]

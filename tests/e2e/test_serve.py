@@ -53,7 +53,7 @@ def test_runs_start_on_their_slots_in_the_worker_and_never_early(site):
     assert float(site.wait_for_notes(file="timer")[0]) >= 0.5
     assert site.state.stat().st_mode & 0o777 == 0o700
     shared = [path.name for path in site.state.iterdir() if path.stat().st_mode & 0o077]
-    assert shared == [".gitignore"]
+    assert shared == []
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
@@ -86,6 +86,42 @@ def test_what_is_left_is_cancelled(site, how, body):
     assert [(r["outcome"], r["reason"]) for r in site.history()] == [
         ("cancelled", "the daemon stopped")
     ]
+
+
+def test_a_stop_cuts_no_hook_and_waits_for_no_distant_retry(site):
+    site.write("""
+        def fail_later():
+            note("began")
+            wait_until_told()
+            raise OSError("no")
+
+        def slowly():
+            time.sleep(0.3)
+            note("hook")
+
+        def hopeless():
+            raise gevent.Timeout
+
+        app.on_stop(hopeless), app.on_stop(lambda: note("on_stop"))
+        app.schedule(lambda s: s.call(fail_later).at_start().retry(1, "2h").after(slowly))
+    """)
+    daemon = site.serve("--stop-timeout", "1h")
+    site.wait_for_notes()
+    daemon.process.terminate()
+    daemon.wait_for_log("waiting for 1 run")
+    site.tell()
+    assert daemon.process.wait(40) == 0 and site.notes() == ["began", "hook", "on_stop"]
+    reason = "the daemon stopped while it waited; attempt 1 failed: OSError: no"
+    assert site.history()[0]["reason"] == reason
+
+
+def test_a_daemon_whose_state_folder_is_removed_stops(site):
+    site.write("")
+    daemon = site.serve()
+    site.state.rename(site.folder / "trash")
+    second = site.serve()
+    assert daemon.process.wait(40) == 1 and "was removed or replaced" in daemon.text()
+    assert site.json("status")["worker_pid"] == second.worker
 
 
 def test_a_stop_during_on_start_schedules_nothing(site):
@@ -123,6 +159,8 @@ def test_mistakes_at_start_give_one_clear_message(site):
     assert "--state-dir" in site.refuses("--state-dir", "app.py/state", "serve")
     assert "log level" in site.refuses("serve", "--log-level", "loud")
     assert "--http" in site.refuses("serve", "--http", "eighty")
+    assert "postgresql://" in site.refuses("serve", "--ledger", "sqlite:typo")
+    assert site.history() == [] and "stale" not in site.run("status", code=3).stdout
     first = site.serve()
     assert f"another daemon (PID {first.pid})" in site.refuses("serve")
     assert site.json("status")["state"] == "healthy"
@@ -217,4 +255,12 @@ for _ in range(2):
     done = run("from gevent import monkey; monkey.patch_all()" + program)
     assert done.returncode == 0, done.stderr
     assert site.notes().count("stopped") == 2
-    assert sum(run["outcome"] == "succeeded" for run in site.history()) == site.notes().count("ran")
+    site.write(
+        "app.schedule(lambda s: s.call(lambda: current_run().spawn(sys.exit, 3).join()).at_start())"
+    )
+    unstopped = "from app import *; app.start(); time.sleep(0.3); print('alive'); time.sleep(0.001)"
+    done = run(f"from gevent import monkey; monkey.patch_all()\n{unstopped}")
+    assert (done.returncode, done.stdout) == (0, "alive\n")
+    assert sum(run["outcome"] == "succeeded" for run in site.history("note")) == site.notes().count(
+        "ran"
+    )

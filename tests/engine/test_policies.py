@@ -318,3 +318,43 @@ def test_settings_come_from_arguments_then_variables(monkeypatch):
     monkeypatch.setenv("NEXRUN_MAX_RUNS", "many")
     with pytest.raises(NexrunError, match="NEXRUN_MAX_RUNS: 'many' is not a whole number"):
         App()
+
+
+def test_an_exception_that_cannot_be_read_still_ends_its_run():
+    class Odd(click.ClickException):
+        def format_message(self):
+            raise KeyError
+
+    def throw(error):
+        raise error
+
+    def define(s):
+        with s.group().every(10).without_overlapping():
+            s.call(throw, click.ClickException(OSError("no text"))).name("wrapped")
+            s.call(throw, Odd("odd")).name("odd")
+
+    with running(define) as sim:
+        sim.advance(20)
+        assert [run.reason for run in sim.runs()] == ["no text", "Odd: odd"] * 2
+
+
+def test_waiters_get_a_lock_in_turn_even_if_the_first_gives_up():
+    def define(s):
+        s.call(sleep, 20).name("holder").daily_at("00:00:01").lock("db")
+        for second, wait in ((2, 5), (3, 99), (4, 99)):
+            s.call(sleep, 1).name(f"w{second}").daily_at(f"00:00:0{second}").lock("db", wait=wait)
+
+    with running(define) as sim:
+        sim.advance(30)
+        assert [seconds(run.started_at) for run in sim.runs()] == [1, None, 21, 22]
+
+
+def test_a_cancel_between_two_steps_is_not_lost():
+    def define(s):
+        task = s.call(pytest.fail).name("t").every(10)
+        task.before(lambda run: setattr(run, "stopping", "killed")).after(lambda: calls.append(1))
+
+    calls = []
+    with running(define) as sim:
+        sim.advance(10)
+        assert ([run.outcome for run in sim.runs()], calls) == (["cancelled"], [1])

@@ -194,3 +194,19 @@ from gevent import monkey
 assert not monkey.is_anything_patched() and len(os.listdir("/proc/self/task")) == 1
 """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_a_callback_that_is_always_due_again_lets_the_others_resume(clock):
+    steps = []
+
+    def poll():
+        if len(steps) < 6:
+            after(10, poll)
+        clock.stall(0.012)
+        steps.append("began")
+        clock.sleep(0)
+        steps.append("resumed")
+
+    after(10, poll)
+    clock.advance(1)
+    assert "resumed" in steps[:3] and not timers.registry.waiting

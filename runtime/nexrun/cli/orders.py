@@ -1,15 +1,15 @@
 """Pausing, resuming and killing. Orders go through the ledger, so they hold for every daemon."""
 
 import sys
-import time
 
 import click
 
-from nexrun.cli.client import NoAnswer, NotRunning, ask, ask_supervisor
+from nexrun.cli.client import NoAnswer, NotRunning, ask
 from nexrun.cli.display import json_option, note, say, show_json
 from nexrun.cli.parameters import DURATION
 from nexrun.cli.site import Site
-from nexrun.ledger.orders import KILL_PATIENCE, KILLED, order_kill
+from nexrun.ledger.orders import KILLED, order_kill
+from nexrun.operations.killing import await_end
 from nexrun.operations.reports import Json, NotFound, pick
 from nexrun.system import wire
 
@@ -59,7 +59,7 @@ def _confirm(site: Site, text: str, as_json: bool) -> None:
         return
     say(f"{text} (in {site.state})")
     try:
-        ask(site.state, "timers", patience=1)
+        ask(site.state, "ping", patience=1)
     except (NotRunning, NoAnswer) as error:
         note(f"Note: {error}. This holds for it all the same.")
 
@@ -74,7 +74,7 @@ def kill(site: Site, target: str, as_json: bool) -> None:
         runs = ask(site.state, "kill", target=target)
     except (NotRunning, NoAnswer) as error:
         note(f"Note: {error}.")
-        runs = _kill_from_outside(site, target, isinstance(error, NoAnswer))
+        runs = _kill_from_outside(site, target)
     if as_json:
         show_json(runs)
     for run in () if as_json else runs:
@@ -88,17 +88,14 @@ def kill(site: Site, target: str, as_json: bool) -> None:
     sys.exit(any(run["outcome"] == "running" for run in runs))
 
 
-def _kill_from_outside(site: Site, target: str, held: bool) -> list[Json]:
+def _kill_from_outside(site: Site, target: str) -> list[Json]:
     with site.reports(writing=True) as reports:
         ids = [line.id for line in reports.targets(target)]
         for id in ids:
             order_kill(reports.db, id, KILLED)
-    give_up = time.monotonic() + KILL_PATIENCE / 2
-    while True:
-        if held:  # the supervisor can reach a run that holds the loop
-            ask_supervisor(site.state, "kill", 1, runs=ids[:50])
-        time.sleep(0.1)
+
+    def look() -> list[Json]:
         with site.reports() as reports:
-            runs = reports.after_kill(ids)
-        if time.monotonic() > give_up or all(run["outcome"] != "running" for run in runs):
-            return runs
+            return reports.after_kill(ids)
+
+    return await_end(site.state, look)

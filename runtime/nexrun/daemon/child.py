@@ -10,8 +10,9 @@ from typing import Any
 
 import gevent
 
-from nexrun.daemon.loader import load
+from nexrun.daemon.loader import LoadFailed, load
 from nexrun.daemon.target import locate
+from nexrun.daemon.tenancy import own_the_process
 from nexrun.errors import NexrunError
 from nexrun.ledger.values import Account
 from nexrun.registry import Registry
@@ -46,6 +47,7 @@ class _Host:
 
 def main(fd: int) -> None:
     os.set_inheritable(fd, False)
+    own_the_process()
     request = Request(*pickle.load(sys.stdin.buffer))
     sys.path[:] = request.path
     log.outlet, log.level, log.as_json = Outlet(fd), min(request.log_level, 20), True
@@ -54,6 +56,8 @@ def main(fd: int) -> None:
         _attempt(request)
     except BaseException as error:
         outcome, reason, traceback = verdict_on(error)
+        if isinstance(error, LoadFailed):
+            reason, traceback = error.reason, str(error)
         if outcome != "succeeded":
             kinds = [kind_name(kind) for kind in type(error).__mro__]
             code = exit_code(outcome, error)

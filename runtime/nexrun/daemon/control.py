@@ -28,6 +28,7 @@ class ControlServer:
     def __init__(self, listener: socket.socket, operations: Operations, link: Callable[[], str]):
         self._operations = operations
         self._handlers: dict[str, Callable[..., Any]] = {
+            "ping": lambda: True,
             "status": operations.status,
             "top": operations.top,
             "timers": operations.timers,

@@ -1,11 +1,11 @@
 """`app.start()`: the worker's job, inside a program of the user's own and with no supervisor."""
 
+import atexit
 import os
 
 from gevent import monkey
 
-from nexrun.daemon.control import ControlServer
-from nexrun.daemon.options import claim_folder
+from nexrun.daemon.options import LEDGER_URL, claim_folder
 from nexrun.daemon.service import Service
 from nexrun.errors import NexrunError
 from nexrun.registry import Registry
@@ -15,21 +15,18 @@ from nexrun.system.state import StateFolder, ambient_folder
 
 
 class Embedded(Service):
-    _control: ControlServer | None = None
-
-    def serve(self) -> None:
+    def serve(self, ledger: str) -> None:
         self.prepare(self.app.tasks.values())
+        atexit.register(self.watchdog.stop)  # its signal would kill a Python that is exiting
         self.start_app()
         self.start_schedule()
-        self._control = ControlServer(
-            wire.listen(self.state, wire.CONTROL), self.operations, _no_link
-        )
+        self.state.write(LEDGER_URL, ledger)
+        self.listen(wire.listen(self.state, wire.CONTROL), _no_link)
 
     def finish(self) -> None:
         super().finish()
-        if self._control is not None:
-            self._control.finish(1)
-            wire.unlisten(self.state, wire.CONTROL)
+        atexit.unregister(self.watchdog.stop)
+        wire.unlisten(self.state, wire.CONTROL)
         self.state.locks.release("serve")
         log.outlet.flush(1)
 
@@ -44,11 +41,11 @@ def embed(app: Registry, state_dir: str | None, ledger: str | None) -> Service:
     url = ledger or os.environ.get("NEXRUN_LEDGER", "")
     log.set_level(os.environ.get("NEXRUN_LOG_LEVEL") or "info")
     app.check_commands(app.tasks.values())
-    claim_folder(state, url)
+    claim_folder(state)
     log.outlet.start()
     service = Embedded(app, state, url, None)
     try:
-        service.serve()
+        service.serve(url)
     except BaseException:
         service.stop(0)
         raise

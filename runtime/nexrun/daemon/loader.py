@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from nexrun.daemon.target import Target
 from nexrun.errors import NexrunError
 from nexrun.system.state import StateFolder
-from nexrun.system.tracebacks import full_text
+from nexrun.system.tracebacks import full_text, summary
 from nexrun.text import listed
 
 if TYPE_CHECKING:
@@ -24,6 +24,14 @@ Crontabs = Sequence[tuple[str, bool]]
 
 class BrokenApp(NexrunError):
     """The user's code raised. The message holds its traceback."""
+
+
+class LoadFailed(BrokenApp):
+    """`reason` is one line, for where a traceback would be cut before its point."""
+
+    def __init__(self, target: Target | None, error: BaseException) -> None:
+        super().__init__(f"the app {target} failed to load:\n{full_text(error)}")
+        self.reason = f"the app failed to load: {summary(error)}"
 
 
 def patch() -> None:
@@ -53,7 +61,7 @@ def load(
     except NexrunError:
         raise
     except (Exception, SystemExit) as error:
-        raise BrokenApp(f"the app {target} failed to load:\n{full_text(error)}") from None
+        raise LoadFailed(target, error) from None
 
     def add_crontabs(schedule: "Schedule") -> None:
         for path, system in crontabs:

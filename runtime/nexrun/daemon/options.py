@@ -22,11 +22,10 @@ class Options(NamedTuple):
     log_level: str
 
 
-def claim_folder(state: StateFolder, ledger: str) -> None:
+def claim_folder(state: StateFolder) -> None:
     if not state.locks.take("serve", os.getpid()):
         raise NexrunError(
             f"another daemon (PID {state.locks.holder('serve')}) uses the state folder {state}; "
             "stop it, use `nexrun reload`, or choose another folder with --state-dir"
         )
     state.host()
-    state.write(LEDGER_URL, ledger)

@@ -1,6 +1,7 @@
 """An app at work in this process: the engine with its ledger, observers and watchdog."""
 
 import signal
+import socket
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from contextvars import copy_context
@@ -8,8 +9,10 @@ from math import inf
 from typing import Any
 
 import gevent
+from greenlet import greenlet
 
 from nexrun import aio, timers
+from nexrun.daemon.control import ControlServer
 from nexrun.daemon.loader import BrokenApp
 from nexrun.engine.checks import check_tasks
 from nexrun.engine.engine import Engine
@@ -22,8 +25,9 @@ from nexrun.observers.pings import Pings
 from nexrun.operations.live import Operations
 from nexrun.registry import Registry
 from nexrun.runners import capture
+from nexrun.runners.guard import STOPPED, Cancelled
 from nexrun.runners.isolated import Isolation
-from nexrun.runners.run import active_run
+from nexrun.runners.run import going_run
 from nexrun.runners.watchdog import Watchdog
 from nexrun.schedule.task import Task
 from nexrun.system.logs import log
@@ -34,9 +38,9 @@ from nexrun.text import plural
 from nexrun.timers.real import real_clock
 from nexrun.timers.registry import name_of
 
-# Time for a cancelled run to be set aside, if it must.
-_CLEAN_UP = 6.0
-_FAREWELL = 5.0
+# At the end, seconds for: a cancelled run to be set aside, if it must; timer callbacks that have
+# begun; control requests that have begun; and the last alerts.
+_CLEAN_UP, _CALLBACKS, _ANSWERS, _FAREWELL = 6.0, 2.0, 1.0, 5.0
 
 
 class Service:
@@ -64,7 +68,7 @@ class Service:
         self.watchdog = Watchdog(vitals)
         self._pings = Pings(self.engine.events, journal.me.id)
         self._started = False
-        self._timer = 0
+        self.control: ControlServer | None = None
 
     def prepare(self, tasks: Iterable[Task]) -> None:
         """Everything that can fail before any of the app's code has run."""
@@ -112,72 +116,72 @@ class Service:
     def remove(self, name: str) -> None:
         self.engine.remove(name)
 
+    def listen(self, listener: socket.socket, link: Callable[[], str]) -> None:
+        self.control = ControlServer(listener, self.operations, link)
+
     def retire(self) -> None:
-        """Start nothing more. Runs go on."""
+        """Start nothing more: no slot, and no timer but a run's own."""
         self.engine.retire()
         self._pings.stop(self.clock)
-        self.clock.cancel(self._timer)
         if dropped := timers.ids():
             names = sorted({info["callback"] for id in dropped[:100] if (info := timers.info(id))})
             log.info(f"{plural(len(dropped), 'timer')} dropped", callbacks=", ".join(names))
             timers.clear_all()
+        timers.drop_new_unless(going_run)
         timers.registry.thaw()
 
-    def stop(self, seconds: float) -> None:
-        """Wait for the runs that are going, cancel what is left after that long, and close."""
-        self.retire()
-        self.hurry(seconds)
-        self.finish()
+    def allow(self, seconds: float) -> None:
+        """What is still going after this long is cancelled. Safe in a signal handler."""
+        self.watchdog.cancel_at = min(self.watchdog.cancel_at, self.clock.monotonic() + seconds)
 
-    def hurry(self, seconds: float) -> None:
-        """Give the runs this much longer. Those that would only wait are cancelled now."""
-        engine, moment = self.engine, self.clock.monotonic() + seconds
-        self.watchdog.cancel_at = min(self.watchdog.cancel_at, moment)
-        self.clock.soon(engine.cancel_runs, "the daemon stopped before its turn came", moment)
-        self.clock.cancel(self._timer)
-        self._timer = self.clock.call_at(moment, self._cancel_all)
-
-    def stop_on_signals(self, seconds: float, then: Callable[[], object] = bool) -> None:
-        """The first TERM or INT gives the runs this long; the second cancels them."""
-
-        def stop() -> None:
-            then()
-            self.hurry(max(0.0, self.watchdog.cancel_at - self.clock.monotonic()))
+    def on_signals(self, seconds: float, then: Callable[[], object]) -> None:
+        """The first TERM or INT allows this long, the second no longer. The hub calls `then`."""
 
         def take_note(*_: object) -> None:
-            # This may interrupt any code, so it does no more. The watchdog acts on `cancel_at`
-            # even if a run never lets the hub hear the bell.
-            first = self.watchdog.cancel_at == inf
-            self.watchdog.cancel_at = self.clock.monotonic() + (seconds if first else 0)
+            self.allow(seconds if self.watchdog.cancel_at == inf else 0)
             bell.send()
 
         bell: Any = gevent.get_hub().loop.async_()
-        bell.start(stop)
+        bell.start(then)
         signal.signal(signal.SIGTERM, take_note)
         signal.signal(signal.SIGINT, take_note)
 
+    def stop(self, seconds: float) -> None:
+        self.retire()
+        self.allow(seconds)
+        self.finish()
+
     def finish(self) -> None:
-        engine = self.engine
-        while not engine.drain(0.25):
-            if self.clock.monotonic() > self.watchdog.cancel_at + _CLEAN_UP:
-                break
-        self.clock.cancel(self._timer)
-        self.watchdog.cancel_at = inf
+        """After `retire`: wait for what is going, for as long as is allowed, and close."""
+        self._drain()
+        _end(timers.registry.waiting, gevent.GreenletExit(), after=_CALLBACKS)
+        if self.control is not None:
+            self.control.finish(_ANSWERS)
+        timers.use(timers.registry)
         for hook in self.app.stop_hooks if self._started else ():
             try:
                 aio.call(hook)
-            except (Exception, SystemExit) as error:
+            except BaseException as error:
                 log.error("hook failed", hook=name_of(hook), exception=full_text(error))
         self.app.live = None
-        engine.close()
+        self.engine.close()
         finish_deliveries(_FAREWELL)
         self.watchdog.stop()
         gevent.Greenlet.remove_spawn_callback(_inherit_context)
         sys.stdout.flush()
 
-    def _cancel_all(self) -> None:
-        self.engine.cancel_runs("the daemon stopped")
-        self._timer = self.clock.call_later(0.05, self._cancel_all)  # some were only just claimed
+    def _drain(self) -> None:
+        engine, commands = self.engine, self.operations.commands
+        while engine.busy or commands:
+            now, cancel_at = self.clock.monotonic(), self.watchdog.cancel_at
+            if now > cancel_at + _CLEAN_UP:
+                return
+            if now >= cancel_at:
+                engine.cancel_runs(STOPPED)
+                _end(commands, Cancelled(STOPPED))
+            elif cancel_at < inf:
+                engine.cancel_runs(f"{STOPPED} while it waited", waiting_past=cancel_at)
+            self.clock.sleep(0.02 if cancel_at < inf else 0.25)
 
     def _check(self, tasks: Sequence[Task]) -> None:
         check_tasks(tasks, self.engine.executor.isolation, self.engine.journal.db.shared)
@@ -191,5 +195,20 @@ class Service:
 
 def _inherit_context(child: "gevent.Greenlet[..., object]") -> None:
     """A greenlet that a run starts prints and logs as that run."""
-    if child.gr_context is None and (active_run.get() or capture.relay.get()):
+    if child.gr_context is None and (going_run() or capture.relay.get()):
         child.gr_context = copy_context()
+
+
+def _end(greenlets: set[greenlet], error: BaseException, after: float = 0) -> None:
+    """Each leaves the set when it ends. The rest get the error, and a second to clean up."""
+    _wait_until_empty(greenlets, after)
+    for member in greenlets:
+        gevent.kill(member, error)
+    _wait_until_empty(greenlets, 1)
+    greenlets.clear()
+
+
+def _wait_until_empty(greenlets: set[greenlet], seconds: float) -> None:
+    with gevent.Timeout(seconds, False):
+        while greenlets:
+            gevent.sleep(0.01)

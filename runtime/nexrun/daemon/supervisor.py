@@ -14,7 +14,7 @@ from math import inf
 from typing import TYPE_CHECKING
 
 from nexrun.daemon.listeners import listen_for_http
-from nexrun.daemon.options import Options, claim_folder
+from nexrun.daemon.options import LEDGER_URL, Options, claim_folder
 from nexrun.daemon.systemd import Systemd
 from nexrun.daemon.ward import Ward
 from nexrun.daemon.watch import Watch
@@ -33,8 +33,8 @@ if TYPE_CHECKING:
 
 STOP_MARGIN = 25.0
 """Beyond the stop timeout: time for clean-up, `on_stop` and the last alerts. Then comes KILL."""
-_ANSWER = 5.0
-_START = 300.0
+_ORDER_PATIENCE, _START_PATIENCE = 5.0, 300.0
+_BETWEEN_RELIEFS = 30.0  # a limit that the app passes by loading must not make it spin
 _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGCHLD)
 
 
@@ -52,7 +52,7 @@ class Supervisor:
         self._queued: list[socket.socket] | None = None  # for the one after it
         self._report: wire.Message = {}
         self._blame: tuple[int, str, str] | None = None
-        self._restart_at, self._back_off = 0.0, 0.0
+        self._restart_at = self._back_off = self._relieve_at = 0.0
         self._served = self._stopping = False
         self._failure: str | None = None
 
@@ -62,7 +62,7 @@ class Supervisor:
             from nexrun.daemon.lease import LeaseKeeper
 
             self._lease = LeaseKeeper(options.ledger)
-        claim_folder(state, options.ledger)
+        claim_folder(state)
         self._shared = {"http": listen_for_http(options.http)} if options.http else {}
         self._shared["control"] = wire.listen(state, wire.CONTROL)
         own = wire.listen(state, wire.SUPERVISOR)
@@ -84,7 +84,7 @@ class Supervisor:
                 self._look_after()
         finally:
             kill_children()
-            for name in (wire.CONTROL, wire.SUPERVISOR):
+            for name in (wire.CONTROL, wire.SUPERVISOR) if state.is_intact() else ():
                 wire.unlisten(state, name)
             if self._served:
                 log.info("stopped")
@@ -121,13 +121,15 @@ class Supervisor:
             self._coming = Ward(
                 self._options, fds, fresh=not self._served, successor=successor, blame=self._blame
             )
-            self._coming.kill_at = now + _START
+            self._coming.kill_at = now + _START_PATIENCE
             self._wards.append(self._coming)
 
     def _listen_to(self, ward: Ward) -> None:
         for message in ward.hear():
             if message["op"] == "done":
                 ward.unanswered -= 1
+            elif message["op"] == "closed":
+                ward.done = True  # its pulse has stopped, though it may stay for what lingers
             elif message["op"] == "failed":
                 ward.error = message["error"]
             elif message["op"] == "loaded":
@@ -140,7 +142,7 @@ class Supervisor:
         if ward is not None:
             ward.tell(op)
         if (awaited := ward or self._coming or self._current) is not None:
-            self._awaited = (awaited, time.monotonic() + _ANSWER, op)
+            self._awaited = (awaited, time.monotonic() + _ORDER_PATIENCE, op)
 
     def _promote(self, ward: Ward, message: wire.Message) -> None:
         old, self._current, self._coming = self._current, ward, None
@@ -150,6 +152,7 @@ class Supervisor:
         if self._served:
             log.info("reloaded" if old else "the worker was replaced", **facts)
         else:
+            self._state.write(LEDGER_URL, self._options.ledger)
             http = self._shared.get("http")
             where = {"http": "{}:{}".format(*http.getsockname())} if http else {}
             log.info("started", **facts, **where, state=str(self._state), version=__version__)
@@ -230,10 +233,17 @@ class Supervisor:
     def _look_after(self) -> None:
         if self._systemd.watchdog:
             self._systemd.notify(WATCHDOG=1)
+        if not self._stopping and not self._state.is_intact():
+            self._failure = (
+                f"the state folder {self._state} was removed or replaced, so nothing would keep a "
+                "second daemon from doubling runs; start again"
+            )
+            log.error(self._failure)
+            self._on_signal(signal.SIGTERM)
         if self._options.watch and self._watch.changed():
             self._queued = self._queued or []
         if self._lease is not None:
-            self._lease.attend(self._wards)
+            self._lease.attend([ward for ward in self._wards if not ward.done])
         for ward in [ward for ward in self._wards if not ward.killed]:
             if hang := ward.hang():
                 ward.kill(*hang)
@@ -242,7 +252,7 @@ class Supervisor:
                     "interrupted",
                     f"kept the worker from {'stopping' if ward.asked else 'starting'}",
                 )
-            elif self._lease is not None and ward.ready and self._lease.must_end(ward):
+            elif self._lease is not None and not ward.done and self._lease.must_end(ward):
                 ward.kill("interrupted", "held the loop while this host was losing its locks")
             elif self._options.max_memory and ward.ready:
                 self._weigh(ward, self._options.max_memory)
@@ -253,12 +263,11 @@ class Supervisor:
         how_much = f"{used >> 20} MB, past --max-memory"
         if used > limit * 1.5 and time.monotonic() - ward.born > 1:
             ward.kill("interrupted", f"took the worker to {how_much}")
-        elif used > limit and ward is self._current and time.monotonic() > self._restart_at:
+        elif used > limit and ward is self._current and time.monotonic() > self._relieve_at:
             log.error(
                 f"the worker uses {how_much}, and is replaced", last_run=ward.vitals.last_task()
             )
-            self._back_off = min(300.0, max(5.0, self._back_off * 2))
-            self._restart_at = time.monotonic() + self._back_off
+            self._relieve_at = time.monotonic() + _BETWEEN_RELIEFS
             ward.bloated, self._queued = True, self._queued or []
 
     def _attend(self, client: socket.socket) -> None:

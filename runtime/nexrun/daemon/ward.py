@@ -21,6 +21,7 @@ from nexrun.system.vitals import Vitals
 PAST_DEADLINE = 10.0
 """How long a run may hold the loop beyond its deadline before the worker is replaced."""
 WITHOUT_DEADLINE = 600.0
+_BETWEEN_PULSES = 3.0
 
 
 class Ward:
@@ -34,7 +35,7 @@ class Ward:
             self.group = ProcessGroup(argv, pass_fds=[theirs.fileno(), *fds.values()])
         self.pid = self.group.pid
         self.born = time.monotonic()
-        self.ready = self.asked = self.bloated = self.killed = False
+        self.ready = self.done = self.asked = self.bloated = self.killed = False
         self.error = ""
         self.blame: tuple[int, str, str] | None = None  # a run, its outcome, and the reason
         self.unanswered = 0
@@ -57,9 +58,8 @@ class Ward:
     def held(self) -> float:
         """Seconds for which the loop has not turned."""
         numbers, now = self.vitals.numbers, time.monotonic()
-        if since := numbers[vitals.HELD_SINCE]:
-            return now - since
-        return max(0.0, now - numbers[vitals.PULSE] - 3) if self.ready else 0.0
+        without_pulse = now - numbers[vitals.PULSE] - _BETWEEN_PULSES if self.ready else 0.0
+        return max(now - (numbers[vitals.HELD_SINCE] or now), without_pulse)
 
     def culprit(self) -> str:
         holder = self.vitals.holder()
@@ -67,6 +67,8 @@ class Ward:
 
     def hang(self) -> tuple[str, str] | None:
         """If the loop has been held for too long: the outcome for its holder, and the reason."""
+        if self.done:
+            return None
         held, now = self.held(), time.monotonic()
         deadline = self.vitals.numbers[vitals.DEADLINE] if self.vitals.holder() else inf
         if deadline < inf:

@@ -13,8 +13,7 @@ import gevent
 from gevent.event import Event
 
 from nexrun import timers
-from nexrun.daemon import forks
-from nexrun.daemon.control import ControlServer
+from nexrun.daemon import tenancy
 from nexrun.daemon.loader import load
 from nexrun.daemon.options import Options
 from nexrun.daemon.service import Service
@@ -43,7 +42,6 @@ class Worker:
         self._brief = next(self._orders)
         self._options = Options(**self._brief["options"])
         self._service: Service | None = None
-        self._control: ControlServer | None = None
         self._web: WebServer | None = None
         self._leaving, self._stopped = Event(), Event()
 
@@ -61,8 +59,8 @@ class Worker:
         if self._web is not None:
             self._web.settle(1)
         service.finish()
-        if self._control is not None:
-            self._control.finish(1)
+        timers.registry.freeze()
+        self._say("closed")
         # What a command left in the background ends with this process, so it outlasts a reload.
         while anything_lingers() and not self._stopped.wait(1):
             pass
@@ -88,7 +86,7 @@ class Worker:
             self._web = WebServer(socket.socket(fileno=brief["fds"]["http"]), service.operations)
         self._say("loaded")
         next(self._orders)  # the worker before this one has stopped its timers
-        service.stop_on_signals(options.stop_timeout, partial(self._stop, service))
+        service.on_signals(options.stop_timeout, partial(self._stop, service))
         gc.freeze()
         gc.enable()
         service.start_app()
@@ -101,8 +99,7 @@ class Worker:
         gc.freeze()
         if blame := brief["blame"]:
             service.engine.journal.post(lambda posting: results.blame(posting, *blame))
-        listener = socket.socket(fileno=brief["fds"]["control"])
-        self._control = ControlServer(listener, service.operations, self._link)
+        service.listen(socket.socket(fileno=brief["fds"]["control"]), self._link)
         if self._web is not None:
             self._web.start()
         self._say(
@@ -118,13 +115,13 @@ class Worker:
                 timers.registry.thaw()
             elif order["op"] == "retire":
                 self._retire(service)
-                if self._control is not None:
-                    self._control.stop_accepting()
+                if service.control is not None:
+                    service.control.stop_accepting()
                 if self._web is not None:
                     self._web.stop_accepting()
             self._say("done")
         self._stop(service)  # the supervisor is gone
-        service.hurry(0)
+        service.allow(0)
 
     def _stop(self, service: Service) -> None:
         self._stopped.set()
@@ -162,19 +159,22 @@ class Worker:
 def main(fd: int) -> None:
     sys.setswitchinterval(0.001)  # the ledger's thread and the loop share the GIL
     gc.set_threshold(20_000, 20, 20)
-    gevent.get_hub().SYSTEM_ERROR = ()  # so that sys.exit() in a job's greenlet ends only that
     outlets = {"stdout": Outlet(1), "stderr": log.outlet}
     for outlet in outlets.values():
         outlet.start()
     capture.route_streams({name: partial(_write, outlet) for name, outlet in outlets.items()})
-    forks.keep_children_apart()
+    tenancy.own_the_process()
     line = socket.socket(fileno=fd)
     line.set_inheritable(False)
-    code = Worker(line).live()
-    # A normal exit would wait for threads that jobs left, and wake greenlets that were set aside.
-    atexit._run_exitfuncs()
+    try:
+        code = Worker(line).live()
+        atexit._run_exitfuncs()
+    except BaseException as error:
+        code = 1
+        log.error("the worker failed", exception=full_text(error))
     for outlet in outlets.values():
         outlet.flush(1)
+    # A normal exit would wait for threads that jobs left, and wake greenlets that were set aside.
     os._exit(code)
 
 

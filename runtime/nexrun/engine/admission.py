@@ -60,12 +60,10 @@ class Admission:
 
     def enter(self, run: Run) -> str | None:
         task = run.account.task
-        run.waits_until = inf
         if task.needs_process and not self._processes.enter(run, task.name):
             return self._processes.full
         if not self._runs.enter(run, task.name):
             return self._runs.full
-        run.waits_until = 0.0
         return None
 
     def leave(self, run: Run) -> None:
@@ -83,7 +81,6 @@ class Admission:
             self._locks.release_all(run)
 
     def _lock(self, run: Run, name: str, policy: Policy) -> str | None:
-        run.waits_until = inf
         try:
             if policy.overlap and (refusal := self._exclude_own(run, name, policy.overlap)):
                 return refusal
@@ -105,7 +102,7 @@ class Admission:
         if (waiting := locks.take(run, seat)) is not None:
             return f"{_named(waiting)} was already waiting for its turn"
         if (holder := locks.take(run, own)) is not None:
-            if overlap == "replace":
+            if overlap == "replace" and holder:
                 self._kill(holder, f"replaced by run {run.id}")
             locks.take(run, own, inf)
         locks.release(run, seat)

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
-from math import inf
 
 import click
 
@@ -59,10 +58,8 @@ class Engine:
         self.scheduler = Scheduler(clock, journal, self.executor, ahead=host is not None)
         self.upkeep = Upkeep(clock, journal, self.accounts, limits.ledger_size)
         self.heartbeat = Heartbeat(
-            *(clock, journal, self.executor, host, (vitals or Vitals()).numbers, self._stepped),
-            partial(setattr, self.scheduler, "share"),
+            clock, journal, self.executor, self.scheduler, host, vitals or Vitals(), self._stepped
         )
-        self.scheduler.check_clock = self.heartbeat.check_clock
         journal.listener = self
         journal.accounts = self.accounts
         self._downtime = NOBODY
@@ -109,15 +106,9 @@ class Engine:
         if (account := self.accounts.pop(name, None)) is not None:
             self.scheduler.remove(account)
 
-    def run_now(self, name: str, slot: int | None = None) -> Run:
-        """A run that uses up no slot. Start it with `launch`."""
-        run = Run(self.accounts[name], slot or int(self.clock.wall()), self.executor)
-        run.manual = True
-        return run
-
-    def launch(self, run: Run) -> None:
-        """Start a manual run, and return once it has its id."""
-        waiter = Waiter(self.clock)
+    def run_by_hand(self, run: Run) -> None:
+        """Start a run that uses up no slot, and return once it has its id."""
+        run.manual, waiter = True, Waiter(self.clock)
         self.scheduler.start_now(run, MANUAL, waiter.wake)
         waiter.wait()
         if not run.id:
@@ -133,19 +124,15 @@ class Engine:
                 self.journal.blind.step_down()
             self.journal.post(partial(peers.set_role, role="retiring"))
 
-    def drain(self, seconds: float = inf) -> bool:
-        """Wait for every claimed run to end. Whether they all did."""
-        give_up = self.clock.monotonic() + seconds
-        while (left := give_up - self.clock.monotonic()) > 0:
-            if self.executor.wait_until_idle(left) and not self.scheduler.in_flight:
-                return True
-            self.clock.sleep(0.005)
-        return not self.executor.runs and not self.scheduler.in_flight
+    @property
+    def busy(self) -> bool:
+        """Whether any run is going, or claimed and about to."""
+        return bool(self.executor.runs or self.scheduler.in_flight)
 
     def cancel_runs(self, reason: str, waiting_past: float | None = None) -> None:
         """All of them, or only those that would do nothing but wait until that moment."""
         for run in self.executor.runs:
-            if waiting_past is None or run.waits_until > waiting_past:
+            if run.stopping is None and (waiting_past is None or run.waits_until > waiting_past):
                 cancel(run, reason)
 
     def close(self) -> None:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
-from math import inf
 
 import click
 
@@ -14,7 +13,7 @@ from nexrun.ledger import orders
 from nexrun.ledger.journal import Journal
 from nexrun.runners import capture
 from nexrun.runners.command import invoke
-from nexrun.runners.guard import Cancelled, cancel, guarded
+from nexrun.runners.guard import Cancelled, cancel, guarded, wait_for_turn
 from nexrun.runners.isolated import Isolation
 from nexrun.runners.process import Pipe, run_program
 from nexrun.runners.run import Run, active_run
@@ -51,7 +50,6 @@ class Executor:
         self._events = events
         self._commands = commands
         self._unsaved: list[Run] = []
-        self._idle: list[Waiter] = []
 
     def start(self, run: Run) -> None:
         self.runs[run] = None
@@ -66,12 +64,6 @@ class Executor:
             cancel(run, reason)
         else:
             self._journal.post(lambda posting: orders.order_kill(posting.db, id, reason))
-
-    def wait_until_idle(self, seconds: float = inf) -> bool:
-        if self.runs:
-            self._idle.append(waiter := Waiter(self.clock))
-            waiter.wait(seconds)
-        return not self.runs
 
     def has_news(self, run: Run) -> None:
         if not self._unsaved:
@@ -137,9 +129,8 @@ class Executor:
     def work(self, run: Run, timeout: float | None) -> None:
         work = run.account.task.work
         if type(work) is Shell:
-            guarded(
-                run, timeout, run_program, (work, Pipe(partial(capture.printed, run, "stdout")))
-            )
+            take = partial(capture.printed, run, "stdout")
+            guarded(run, timeout, lambda: run_program(work, Pipe(take)))
         elif type(work) is Call:
             guarded(run, timeout, work.fn, work.args, work.kwargs)
         elif type(work) is Command:
@@ -161,8 +152,10 @@ class Executor:
         capture.logged(run, "warning", "attempt failed", fields)
         self._journal.progress(run)
         self.admission.leave(run)
-        run.waits_until = self.clock.monotonic() + delay
-        guarded(run, None, self.clock.sleep, (delay,))
+        try:
+            wait_for_turn(run, Waiter(self.clock), delay, self.clock.monotonic() + delay)
+        except Cancelled as stop:
+            raise Cancelled(f"{stop}; attempt {run.attempt} {outcome}: {reason}") from None
         run.attempt += 1
         run.traceback = ""
         self.admission.enter(run)
@@ -175,7 +168,6 @@ class Executor:
         run.error = None if run.outcome == "succeeded" else error
 
     def _call_last_hooks(self, run: Run, policy: Policy) -> None:
-        run.waits_until = 0.0
         by_outcome = {
             "succeeded": policy.on_success,
             "failed": policy.on_failure,
@@ -198,8 +190,6 @@ class Executor:
         self._events.emit(Event("run_finished", run.account.task.name, run.reason, run))
         for fn in run.when_done:
             fn()
-        while self._idle and not self.runs:
-            self._idle.pop().wake()
 
     def _save_output(self) -> None:
         runs, self._unsaved = self._unsaved, []

@@ -1,8 +1,8 @@
 """An app-wide limit on what goes on at once."""
 
-from collections import deque
+from collections import OrderedDict, deque
 
-from nexrun.runners.guard import guarded
+from nexrun.runners.guard import wait_for_turn
 from nexrun.runners.run import Run
 from nexrun.timers.clock import Clock, Waiter
 
@@ -14,10 +14,10 @@ class Gate:
         self.full = f"the limit of {limit:,} {what} was reached, and an earlier slot was waiting"
         self._clock = clock
         self._limit = limit
-        self._shared = limit - (limit > 1) * max(1, limit // 10)
+        self._shared = max(1, limit - max(1, limit // 10))
         self._count = 0
         self._inside: dict[str, int] = {}
-        self._waiting: dict[str, deque[tuple[Run, Waiter]]] = {}
+        self._waiting: OrderedDict[str, deque[tuple[Run, Waiter]]] = OrderedDict()
         self._newcomers: deque[str] = deque()  # waiting tasks that may have nothing inside
 
     def enter(self, run: Run, name: str) -> bool:
@@ -35,7 +35,7 @@ class Gate:
         if not inside:
             self._newcomers.append(name)
         try:
-            guarded(run, None, place[1].wait)
+            wait_for_turn(run, place[1])
         finally:
             if not place[1].woken:
                 self._waiting[name].remove(place)

@@ -6,6 +6,7 @@ from math import inf
 from typing import NamedTuple
 
 from nexrun.engine.executor import Executor
+from nexrun.engine.scheduler import Scheduler
 from nexrun.ledger import orders, peers
 from nexrun.ledger.batch import Batch
 from nexrun.ledger.journal import Journal
@@ -42,10 +43,10 @@ class Heartbeat:
         clock: Clock,
         journal: Journal,
         executor: Executor,
+        scheduler: Scheduler,
         host: HostLocks | None,
-        numbers: "memoryview[float]",
+        page: vitals.Vitals,
         on_step: Callable[[float], object],
-        on_fleet: Callable[[tuple[int, int]], object],
     ) -> None:
         self.peers: list[Peer] = []
         self.lag = 0.0
@@ -55,15 +56,16 @@ class Heartbeat:
         self._journal = journal
         self._executor = executor
         self._host = host
-        self._numbers = numbers
+        self._numbers = page.numbers
         self._on_step = on_step
-        self._on_fleet = on_fleet
+        self._scheduler = scheduler
+        scheduler.check_clock = self.check_clock
         self._offset = clock.wall() - clock.monotonic() * 1000
         self._follows_server = False
         self._timer = 0
         self._looked = -inf
         self._in_touch_since = inf
-        numbers[vitals.DAEMON] = journal.me.id
+        page.numbers[vitals.DAEMON] = journal.me.id
         if journal.db.shared:
             executor.may_start = self._may_start
 
@@ -195,4 +197,4 @@ class Heartbeat:
             me = self._journal.me
             fresh = (p for p in seen.alive if seen.now - p.seen < _AMNESTY * 1000)
             others = [p.id for p in fresh if p.role == "serve" and p.place != me.place]
-            self._on_fleet((sum(id < me.id for id in others), len(others) + 1))
+            self._scheduler.share = sum(id < me.id for id in others), len(others) + 1

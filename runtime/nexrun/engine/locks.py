@@ -1,11 +1,11 @@
 """Locks that runs hold. Each is taken in this process, then on the host, then in the fleet."""
 
-from contextlib import suppress
+from collections import OrderedDict
 from functools import partial
 
 from nexrun.ledger import peers
 from nexrun.ledger.journal import Journal
-from nexrun.runners.guard import guarded
+from nexrun.runners.guard import wait_for_turn
 from nexrun.runners.run import Run
 from nexrun.system.hostlocks import HostLocks
 from nexrun.timers.clock import Clock, Waiter
@@ -20,29 +20,13 @@ class Locks:
         self._journal = journal
         self._host = host
         self._held: dict[str, Run] = {}
-        self._waiting: dict[str, list[Waiter]] = {}
+        self._lines: dict[str, OrderedDict[Run, Waiter]] = {}
 
     def take(self, run: Run, name: str, wait: float = 0) -> int | None:
-        """None if the run has the lock; otherwise the id of the run that does."""
-        holder = self._try(run, name)
-        give_up = self._clock.monotonic() + wait
-        while holder is not None and (left := give_up - self._clock.monotonic()) > 1e-6:
-            waiter = Waiter(self._clock)
-            queue = self._waiting.setdefault(name, [])
-            queue.append(waiter)
-            try:
-                guarded(run, None, waiter.wait, [left if name in self._held else min(left, _POLL)])
-            except BaseException:
-                if waiter.woken:
-                    self._wake_next(name)
-                raise
-            finally:
-                with suppress(ValueError):
-                    queue.remove(waiter)
-                if not self._waiting.get(name, True):
-                    del self._waiting[name]
-            holder = self._try(run, name)
-        return holder
+        """None if the run has the lock; otherwise the id of the run that does, or 0."""
+        overtaking = name in self._lines and name not in self._held
+        holder = 0 if overtaking else self._try(run, name)
+        return holder if holder is None or not wait else self._queue(run, name, wait, holder)
 
     def release(self, run: Run, name: str) -> None:
         """Let go of one lock early."""
@@ -55,11 +39,30 @@ class Locks:
         for name in run.locks:
             self._drop(run, name)
 
+    def _queue(self, run: Run, name: str, wait: float, holder: int | None) -> int | None:
+        """Only the first in line tries."""
+        line = self._lines.setdefault(name, OrderedDict())
+        give_up = self._clock.monotonic() + wait
+        try:
+            while holder is not None and (left := give_up - self._clock.monotonic()) > 1e-6:
+                line[run] = waiter = Waiter(self._clock)
+                polls = next(iter(line)) is run and name not in self._held
+                wait_for_turn(run, waiter, min(left, _POLL) if polls else left)
+                if next(iter(line)) is run:
+                    holder = self._try(run, name)
+        finally:
+            line.pop(run, None)
+            if not line:
+                del self._lines[name]
+            elif name not in self._held:
+                self._wake_first(name)
+        return holder
+
     def _try(self, run: Run, name: str) -> int | None:
         if (other := self._held.get(name)) is not None:
             return other.id
         if self._host is not None and not self._host.take(name, max(run.id, 0)):
-            return self._host.holder(name) or 0
+            return self._host.holder(name, near=run.id) or 0
         self._held[name] = run
         run.locks += (name,)
         if self._journal.is_local(run.account):
@@ -74,8 +77,8 @@ class Locks:
         del self._held[name]
         if self._host is not None:
             self._host.release(name)
-        self._wake_next(name)
+        self._wake_first(name)
 
-    def _wake_next(self, name: str) -> None:
-        if queue := self._waiting.get(name):
-            queue.pop(0).wake()
+    def _wake_first(self, name: str) -> None:
+        if line := self._lines.get(name):
+            next(iter(line.values())).wake()

@@ -49,7 +49,7 @@ class Scheduler:
         self.share = (0, 1)
         """This daemon's rank in its fleet, and the size of the fleet."""
         self.in_flight = 0
-        self.check_clock: Callable[[], bool] = bool
+        self.check_clock: Callable[[], bool] = lambda: False
         self._clock = clock
         self._journal = journal
         self._executor = executor
@@ -94,7 +94,7 @@ class Scheduler:
             if not group.blocked:
                 self._arm(group, cause)
 
-    def start_now(self, run: Run, kind: int, then: Callable[[], object] = bool) -> None:
+    def start_now(self, run: Run, kind: int, then: Callable[[], object] = lambda: None) -> None:
         """Claim and start a run that no trigger gave. `then` is called whether or not it won."""
 
         def answered(claim: Claim) -> None:

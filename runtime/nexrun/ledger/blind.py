@@ -73,7 +73,7 @@ class Blind:
             self._span = min(after, slot - 1), max(through, slot)
             self._lane.submit(partial(self._mark.extend, slot), partial(self._marked, claim))
         else:
-            self._lane.submit(int, partial(self._marked, claim))
+            self._lane.submit(lambda: None, partial(self._marked, claim))
         self._runs += len(claim.records)
         if self._runs > _MOST_RUNS or self._output > _MOST_OUTPUT:
             self._lossy, self._dropped_below = True, self._dropped_below or claim.provisional + 1

@@ -90,7 +90,9 @@ class Journal:
         answer: T = self._written().answers[index]
         return answer
 
-    def post(self, fn: Callable[[Posting], T], then: Callable[[T], object] = id) -> None:
+    def post(
+        self, fn: Callable[[Posting], T], then: Callable[[T], object] = lambda _: None
+    ) -> None:
         """The same without waiting. If the ledger fails, `then` is not called."""
         if self.fault is None:
             index = len(self._next.calls)

@@ -6,8 +6,6 @@ from nexrun.ledger.values import Pause
 from nexrun.text import storable
 
 KILLED = "killed by an operator"
-KILL_PATIENCE = 8.0
-"""Seconds within which any run that can be ended has ended."""
 
 
 def pauses(db: Database) -> dict[str, Pause]:

@@ -13,7 +13,7 @@ from nexrun.system.tracebacks import full_text
 T = TypeVar("T")
 
 # Seconds for which a receiver that never waits may keep the loop.
-_STINT = 0.005
+_BEFORE_GIVING_WAY = 0.005
 
 _busy: set[object] = set()
 
@@ -41,7 +41,7 @@ class Courier(Generic[T]):
             gevent.spawn_raw(self._work)
 
     def _work(self) -> None:
-        rest_at = time.monotonic() + _STINT
+        rest_at = time.monotonic() + _BEFORE_GIVING_WAY
         while self.queue:
             try:
                 self._deliver(self.queue.popleft())
@@ -49,7 +49,7 @@ class Courier(Generic[T]):
                 log.error(f"{self._what} failed", exception=full_text(error))
             if self.queue and time.monotonic() > rest_at:
                 gevent.sleep(1e-6)  # unlike 0, this lets timers and sockets have a turn
-                rest_at = time.monotonic() + _STINT
+                rest_at = time.monotonic() + _BEFORE_GIVING_WAY
         self._overflowed = False
         _busy.discard(self)
 

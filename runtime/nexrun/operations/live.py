@@ -4,28 +4,31 @@ import heapq
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from itertools import islice
 from typing import Any, TypeVar
 
 import click
 from gevent import Timeout, get_hub
+from gevent.util import wrap_errors
+from greenlet import getcurrent, greenlet
 
 from nexrun import timers
 from nexrun.engine.engine import Engine
 from nexrun.errors import NexrunError
 from nexrun.ledger import queries
 from nexrun.ledger.database import LedgerError
-from nexrun.ledger.orders import KILL_PATIENCE, KILLED
+from nexrun.ledger.orders import KILLED
 from nexrun.operations import listing
+from nexrun.operations.killing import await_end
 from nexrun.operations.reports import Json, Reports, pick
 from nexrun.registry import Registry
 from nexrun.runners import capture, guard
 from nexrun.runners.command import invoke
 from nexrun.runners.run import Run
-from nexrun.runners.verdict import exit_code
+from nexrun.runners.verdict import exit_code, verdict_on
 from nexrun.schedule.times import iso, parse_relative
 from nexrun.system.state import StateFolder
-from nexrun.system.tracebacks import full_text
 from nexrun.text import plural, quoted, redact
 from nexrun.timers.clock import Waiter
 from nexrun.version import __version__
@@ -35,6 +38,7 @@ Send = Callable[[str, str], object]
 
 _MOST_LISTED = 1000
 _MOST_UNSENT = 16 * 1024 * 1024
+_LOST = "\n[... printed faster than it could be sent ...]\n"
 
 
 class Operations:
@@ -42,6 +46,8 @@ class Operations:
         self.app = app
         self.engine = engine
         self.state = state
+        self.commands: set[greenlet] = set()
+        """Those of `in_daemon` commands that are going."""
         self._clock = engine.clock
 
     def read(self, fn: Callable[[Reports], T]) -> T:
@@ -72,10 +78,11 @@ class Operations:
             fault = error
         troubles = {name: kind for name, kind in troubles.items() if name in engine.accounts}
         problems = [] if fault is None else [f"the ledger is down: {fault}"]
-        problems += ["the daemon is stopping"] * (not engine.scheduling)
+        if not engine.scheduling:
+            problems.append("the daemon is stopping")
         for kind in ("failing", "overdue"):
             if names := [name for name, its in troubles.items() if its == kind]:
-                more = ", ..." * (len(names) > 5)
+                more = ", ..." if len(names) > 5 else ""
                 problems.append(
                     f"{plural(len(names), 'task')} {kind}: {', '.join(names[:5])}{more}"
                 )
@@ -99,7 +106,10 @@ class Operations:
         }
 
     def added_tasks(self, known: list[str], after: int, count: int) -> list[Json]:
-        """Rows for `schedule:list`, of the tasks that the asker did not find in the code."""
+        """Rows for `schedule:list`, of the tasks that the asker did not find in the code.
+
+        A name that only the asker knows comes back as `{"absent": name}`.
+        """
         if not (0 <= after < 2**48 and 0 < count <= _MOST_LISTED):
             raise NexrunError(f"ask for 1 to {_MOST_LISTED:,} slots, after a time since 1970")
         skip = set(known)
@@ -107,7 +117,8 @@ class Operations:
             task for task in self.gently(list(self.app.tasks.values())) if task.name not in skip
         ]
         standing = self.read(listing.standing) if tasks else listing.Standing(after)
-        return list(self.gently(listing.rows(tasks, standing, after, count)))
+        absent = [{"absent": name} for name in self.gently(known) if name not in self.app.tasks]
+        return [*self.gently(listing.rows(tasks, standing, after, count)), *absent]
 
     def top(self) -> Json:
         """The status with the runs that are going, the latest results and the next slots."""
@@ -129,7 +140,11 @@ class Operations:
         if given in self.app.tasks:
             return given
         # Looking for a near miss among thousands of names would hold the loop.
-        return str(get_hub().threadpool.apply(pick, (given, list(self.app.tasks), self.state)))
+        search = wrap_errors((NexrunError,), pick)
+        found = get_hub().threadpool.apply(search, (given, list(self.app.tasks), self.state))
+        if isinstance(found, NexrunError):
+            raise found
+        return str(found)
 
     def start(self, task: str, when: str | None = None, follower: Send | None = None) -> Run:
         """Start a run by hand. `when` is what it sees as `scheduled_for`."""
@@ -138,13 +153,13 @@ class Operations:
             raise NexrunError(f"{quoted(name)} does not run in this environment; see NEXRUN_ENV")
         try:
             now = int(self._clock.wall())
-            slot = None if when is None else parse_relative(when, account.task.zone, now, past=True)
+            slot = now if when is None else parse_relative(when, account.task.zone, now, past=True)
         except ValueError as error:
             raise NexrunError(f"--for: {error}") from None
-        run = self.engine.run_now(name, slot)
+        run = Run(account, slot, self.engine.executor)
         if follower is not None:
             capture.output_of(run).followers += (follower,)
-        self.engine.launch(run)
+        self.engine.run_by_hand(run)
         return run
 
     def run(self, send: Send, task: str, when: str | None = None) -> Json:
@@ -156,8 +171,7 @@ class Operations:
             nonlocal size
             if size <= _MOST_UNSENT:
                 size += len(text)
-                lost = "\n[... printed faster than it could be sent ...]\n" * (size > _MOST_UNSENT)
-                unsent.append((stream, text + lost))
+                unsent.append((stream, text + _LOST if size > _MOST_UNSENT else text))
             if not waiter.woken:
                 waiter.wake()
 
@@ -206,38 +220,45 @@ class Operations:
         stacks = {id: guard.where(run) for id, run in mine.items()}
         for id in ids:
             executor.kill(id, KILLED)
-        give_up = self._clock.monotonic() + KILL_PATIENCE
-        while True:
-            self._clock.sleep(0.05)
-            found = [{"id": id, "task": r.task, "outcome": r.outcome} for id, r in mine.items()]
+
+        def look() -> list[Json]:
             if self.engine.journal.fault is None:
-                found = self.read(lambda reports: reports.after_kill(ids))
-            if (
-                all(run["outcome"] != "running" for run in found)
-                or self._clock.monotonic() > give_up
-            ):
-                return [run | {"stack": stacks.get(run["id"]) or run.get("stack")} for run in found]  # type: ignore[call-overload]
+                return self.read(lambda reports: reports.after_kill(ids))
+            return [
+                {"id": id, "task": run.task, "outcome": run.outcome} for id, run in mine.items()
+            ]
+
+        ended = await_end(self.state, look)
+        return [run | {"stack": stacks.get(run["id"]) or run.get("stack")} for run in ended]
 
     def command(self, send: Send, argv: list[str]) -> int:
         """Run an `in_daemon=True` command, and return its exit code."""
         if not argv or argv[0] not in self.app.in_daemon:
             raise NexrunError(f"the daemon has no such command: {quoted(argv[:1])}; nexrun reload")
-        capture.relay.set(send)
+        me = getcurrent()
+
+        def relay(stream: str, text: str) -> None:
+            if me in self.commands:  # a greenlet that it started may outlive it
+                with suppress(OSError):  # and it goes on if its terminal goes away
+                    send(stream, text)
+
+        self.commands.add(me)
+        capture.relay.set(relay)
         try:
             invoke(self.app.commands, argv)
         except click.ClickException as error:
             error.show()
             return error.exit_code
-        except SystemExit as done:
-            if isinstance(done.code, int | None):
-                return done.code or 0
-            send("stderr", f"{done.code}\n")
+        except click.Abort:
+            relay("stderr", "\nAborted: a command in the daemon has no stdin.\n")
             return 1
         except BaseException as error:
-            send("stderr", f"{full_text(error)}\n")
-            return 1
+            outcome, reason, traceback = verdict_on(error)
+            if reason and not (isinstance(error, SystemExit) and isinstance(error.code, int)):
+                relay("stderr", f"{traceback or reason}\n")
+            return exit_code(outcome, error)
         finally:
-            capture.relay.set(None)
+            self.commands.discard(me)
         return 0
 
     def _write(self, fn: Callable[[Reports], T]) -> T:

@@ -9,7 +9,7 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, TextIO
 
 from nexrun.runners.output import Output
-from nexrun.runners.run import Run, active_run
+from nexrun.runners.run import Run, going_run
 from nexrun.system.logs import LEVELS, Fields, log
 from nexrun.system.tracebacks import full_text
 from nexrun.text import shorten
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 LINES_A_SECOND = 2000
 _LONGEST_LINE = 4000
+_RESERVED = ("timestamp", "level", "task", "run")
 
 relay: ContextVar[Callable[[str, str], object] | None] = ContextVar("nexrun_relay", default=None)
 """Takes the output of a command that runs in the daemon for someone else's terminal."""
@@ -52,14 +53,14 @@ def flush(run: Run) -> None:
 
 
 def logged(run: Run | None, level: str, event: str, fields: Fields) -> None:
+    fields = {f"{key}_" if key in _RESERVED else key: value for key, value in fields.items()}
     if run is None:
         log.write(level, event, fields)
         return
     exception = fields.get("exception")
     pairs = "".join(f" {key}={value!r}" for key, value in fields.items() if key != "exception")
-    output = _keep(
-        run, "stderr", f"[{level}] {event}{pairs}\n" + f"{exception}\n" * bool(exception)
-    )
+    trace = f"{exception}\n" if exception else ""
+    output = _keep(run, "stderr", f"[{level}] {event}{pairs}\n{trace}")
     if LEVELS[level] >= log.level and _has_budget(run, output):
         _log(run, output, level, event, fields)
 
@@ -101,7 +102,7 @@ class Stream(io.TextIOBase):
         if not isinstance(text, str):
             raise TypeError(f"write() argument must be str, not {type(text).__name__}")
         if text:
-            if (run := active_run.get()) is not None and run.finished is None:
+            if (run := going_run()) is not None:
                 printed(run, self.name, text)
             elif (taker := relay.get()) is not None:
                 taker(self.name, text)
@@ -125,7 +126,7 @@ class Stream(io.TextIOBase):
         return self.real.fileno()
 
     def isatty(self) -> bool:
-        return active_run.get() is None and relay.get() is None and self.real.isatty()
+        return going_run() is None and relay.get() is None and self.real.isatty()
 
 
 class _Bytes(io.RawIOBase):
@@ -162,7 +163,7 @@ class _Handler(logging.Handler):
         self.lock = None
 
     def handle(self, record: logging.LogRecord) -> bool:
-        if (run := active_run.get()) is None and not self._everything:
+        if (run := going_run()) is None and not self._everything:
             return False
         try:
             level = next(
@@ -185,7 +186,7 @@ def route_logging(import_structlog: bool = True) -> None:
             root.setLevel(min(log.level, logging.INFO))
         for handler in root.handlers:
             if getattr(handler, "stream", None) in (sys.stdout, sys.stderr):
-                handler.addFilter(lambda _: active_run.get() is None)
+                handler.addFilter(lambda _: going_run() is None)
         root.addHandler(_Handler(everything=not root.handlers))
     if import_structlog or "structlog" in sys.modules:
         import structlog
@@ -215,6 +216,6 @@ def _deliver(logger: object, method: str, fields: Any) -> Any:
         error = cause if isinstance(cause, BaseException) else sys.exception()
         fields["exception"] = error and full_text(error)
     level = {"exception": "error", "warn": "warning", "fatal": "critical"}.get(method, method)
-    run = logger if isinstance(logger, Run) else active_run.get()
+    run = logger if isinstance(logger, Run) else going_run()
     logged(run, level if level in LEVELS else "info", str(fields.pop("event", "")), fields)
     raise structlog.DropEvent

@@ -13,10 +13,13 @@ from nexrun.runners.run import Run, active_run
 from nexrun.schedule.durations import brief
 from nexrun.system.logs import log
 from nexrun.system.tracebacks import stack_text
+from nexrun.timers.clock import Waiter
 
 # Seconds from each throw to the next. The first gap is the time that clean-up code gets.
 _GAPS = (3.0, 0.5, 0.5)
 _NO_KEYWORDS: Mapping[str, Any] = {}
+
+STOPPED = "the daemon stopped"
 
 set_aside: dict[greenlet, "Guard"] = {}
 """Greenlets that could not be ended. Freeing one would run it again."""
@@ -126,6 +129,8 @@ def guarded(
     kwargs: Mapping[str, Any] = _NO_KEYWORDS,
 ) -> Any:
     """Call and await `fn`. If it was due to be ended, that is raised, whatever it did."""
+    if run.stopping is not None and run.outcome == "running":  # its last hooks still get their turn
+        raise Cancelled(run.stopping)
     guard = run.guard = Guard(run, timeout)
     if Guard.announce is not None:
         Guard.announce(run)
@@ -156,6 +161,15 @@ def _close(guard: Guard) -> BaseException | None:
         gevent.killall(children, block=False)
         gevent.joinall(children, timeout=1)
     return guard.error
+
+
+def wait_for_turn(run: Run, waiter: Waiter, seconds: float = inf, until: float = inf) -> None:
+    """A wait that can be cancelled. A stop that comes before `until` does so at once."""
+    run.waits_until = until
+    try:
+        guarded(run, None, waiter.wait, (seconds,))
+    finally:
+        run.waits_until = 0.0
 
 
 def cancel(run: Run, reason: str) -> None:

@@ -12,6 +12,7 @@ import gevent
 from nexrun import aio
 from nexrun.runners.command import invoke
 from nexrun.runners.guard import guarded
+from nexrun.runners.run import call_in_child
 from nexrun.system.tracebacks import PACKAGE
 
 _STDLIB = sysconfig.get_path("stdlib") + os.sep
@@ -27,7 +28,7 @@ _DELICATE_ITSELF = _DELICATE + tuple(
     _STDLIB + name for name in ("contextlib.py", "asyncio", "concurrent", "weakref.py")
 )
 # Where nexrun calls users' code.
-_ENTRIES = {guarded.__code__, invoke.__code__, aio.ENTRY}
+_ENTRIES = {guarded.__code__, invoke.__code__, call_in_child.__code__, aio.ENTRY}
 
 
 def is_safe(frame: FrameType, insist: bool) -> bool:

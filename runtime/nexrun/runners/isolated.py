@@ -72,8 +72,17 @@ class Isolation:
         task, clock = run.account.task, run.executor.clock
         left = run.guard.deadline - clock.monotonic() if run.guard and task.policy.timeout else None
         request = Request(
-            *(self._app, self._state, sys.path, task.name, self.pack(task), str(task.zone)),
-            *(run.id, run.slot, run.attempt, left, log.level),
+            app=self._app,
+            state=self._state,
+            path=sys.path,
+            task=task.name,
+            work=self.pack(task),
+            zone=str(task.zone),
+            id=run.id,
+            slot=run.slot,
+            attempt=run.attempt,
+            seconds_left=left,
+            log_level=log.level,
         )
         results: list[dict[str, Any]] = []
         messages = Pipe(_lines(partial(_heard, run, results)))

@@ -1,6 +1,7 @@
 """Running a program to its end without holding the loop, and leaving nothing of it behind."""
 
 import codecs
+import errno
 import os
 import pwd
 import signal
@@ -16,6 +17,8 @@ from nexrun.system.spawn import ProcessGroup, exit_text, memory_file
 
 GRACE = 2.0
 """Seconds between TERM and KILL."""
+
+_SHEBANG = "; it exists, so its #! line names a missing interpreter, or ends in CRLF"
 
 _lingering: list[ProcessGroup] = []
 """Groups whose program ended well but left something running. That ends with the daemon."""
@@ -76,7 +79,7 @@ def run_program(work: Shell, output: Pipe, *others: Pipe) -> None:
         raise
     else:
         _lingering.append(group)
-        anything_lingers()  # which lets go of the empty groups
+        _forget_empty_groups()
     finally:
         status = watcher.rstatus
         watcher.close()
@@ -106,6 +109,10 @@ def _start(work: Shell, output: Pipe, others: tuple[Pipe, ...]) -> ProcessGroup:
             )
         except OSError as error:
             culprit = f": {error.filename}" if error.filename else ""
+            if error.errno == errno.ENOENT and os.path.isfile(
+                os.path.join(work.cwd or "", work.argv[0])
+            ):
+                culprit += _SHEBANG if os.sep in work.argv[0] else "; write ./ before its name"
             raise ProcessFailed(f"it could not start: {error.strerror}{culprit}", 127) from None
 
 
@@ -140,7 +147,10 @@ def _end(group: ProcessGroup, ended: Event) -> None:
 
 
 def anything_lingers() -> bool:
+    return any(group.signal(0) for group in _lingering)
+
+
+def _forget_empty_groups() -> None:
     for group in [group for group in _lingering if not group.signal(0)]:
         _lingering.remove(group)
         group.close()
-    return bool(_lingering)

@@ -3,11 +3,13 @@
 from collections.abc import Callable
 from contextvars import ContextVar, copy_context
 from datetime import datetime
+from inspect import isawaitable
 from math import inf
 from typing import TYPE_CHECKING, Any, Protocol
 
 import gevent
 
+from nexrun import aio
 from nexrun.ledger.values import Account, Record
 from nexrun.runners.output import Output
 from nexrun.schedule.durations import Duration, parse_duration
@@ -90,7 +92,7 @@ class Run(Record):
         self, fn: Callable[..., Any], *args: Any, **kwargs: Any
     ) -> "gevent.Greenlet[..., Any]":
         """Start a greenlet that is killed when the attempt ends."""
-        child = gevent.Greenlet(fn, *args, **kwargs)
+        child = gevent.Greenlet(call_in_child, fn, args, kwargs)
         child.gr_context = copy_context()
         if len(self.children) % 64 == 63:
             self.children = tuple(other for other in self.children if not other.dead)
@@ -105,8 +107,22 @@ class Run(Record):
 active_run: ContextVar[Run | None] = ContextVar("nexrun_run", default=None)
 
 
+def going_run() -> Run | None:
+    """A greenlet may outlive the run that started it, as a shared pool's worker does."""
+    run = active_run.get()
+    return run if run is not None and run.finished is None else None
+
+
 def current_run() -> Run:
     """The run whose code, hook or filter is calling."""
-    if (run := active_run.get()) is None:
+    if (run := going_run()) is None:
         raise RuntimeError("current_run() works only inside a run of a task")
     return run
+
+
+def call_in_child(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    try:
+        result = fn(*args, **kwargs)
+        return aio.wait(result) if isawaitable(result) else result
+    except SystemExit:  # gevent would end the whole of a program that embeds the app
+        return None

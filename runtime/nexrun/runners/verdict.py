@@ -18,6 +18,13 @@ class Verdict(NamedTuple):
 
 
 def verdict_on(error: BaseException) -> Verdict:
+    try:
+        return _verdict_on(error)
+    except Exception:  # reading an exception runs its author's code
+        return Verdict("failed", summary(error), full_text(error))
+
+
+def _verdict_on(error: BaseException) -> Verdict:
     if isinstance(error, Deadline | Cancelled):
         outcome = "timed_out" if isinstance(error, Deadline) else "cancelled"
         return Verdict(outcome, str(error), full_text(error, users_only=True))
@@ -31,7 +38,7 @@ def verdict_on(error: BaseException) -> Verdict:
     if isinstance(error, ProcessFailed):
         return Verdict("failed", str(error))
     if isinstance(error, click.ClickException):
-        return Verdict("failed", shorten(error.format_message(), 500))
+        return Verdict("failed", shorten(str(error.format_message()), 500))
     return Verdict("failed", summary(error), full_text(error))
 
 

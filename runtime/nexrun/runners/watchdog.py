@@ -12,9 +12,9 @@ from greenlet import getcurrent, greenlet, settrace
 
 from nexrun import aio
 from nexrun.ledger.orders import KILLED
-from nexrun.runners.guard import Guard, cancel, park_forever, set_aside
+from nexrun.runners.guard import STOPPED, Guard, cancel, park_forever, set_aside
 from nexrun.runners.interrupt import is_safe, raise_in
-from nexrun.runners.run import Run, active_run
+from nexrun.runners.run import Run, active_run, going_run
 from nexrun.schedule.durations import brief
 from nexrun.system.libc import SignalTimer
 from nexrun.system.logs import log
@@ -51,7 +51,7 @@ class Watchdog:
         if Guard.announce is None:
             return
         settrace(self._tracer)
-        Guard.park_soon = Guard.announce = None
+        Guard.park_soon = Guard.announce = aio.on_step = None
         self._timer.set(0)
         self._vitals.numbers[HELD_SINCE] = 0
         signal.signal(SignalTimer.number, signal.SIG_IGN)
@@ -85,7 +85,11 @@ class Watchdog:
                 if guard.due < self._looks_at:
                     self._look_in(max(_LOOK_AGAIN, guard.due - now()))
 
-        Guard.announce = announce
+        def stepped() -> None:
+            if (run := running()) is not None:
+                announce(run)
+
+        Guard.announce, aio.on_step = announce, stepped
         return switched
 
     def _look_in(self, seconds: float) -> None:
@@ -103,7 +107,9 @@ class Watchdog:
                 park_forever()
             self._look_in(0.00005)
             return
-        run = active_run.get()
+        run = going_run()
+        if run is not None and Guard.announce is not None:
+            Guard.announce(run)  # it may be an asyncio task that the run started
         if now - since > _LONG_HOLD and since != self._reported:
             self._warn(run, frame, since, now)
         if run is not None and run.guard is not None:
@@ -111,7 +117,9 @@ class Watchdog:
 
     def _enforce(self, run: Run, guard: Guard, frame: FrameType, now: float, held: float) -> None:
         killed = self._vitals.numbers[KILL] == run.id
-        wanted = guard.error is None and (killed or now >= self.cancel_at)
+        # The hooks of a run that is already cancelled get a moment.
+        spared = guard.error is not None or (run.stopping is not None and held < _INSIST)
+        wanted = (killed or now >= self.cancel_at) and not spared
         is_victim = getcurrent() is guard.victim()
         # A greenlet that the run started gets its share only if it keeps the loop from the hub.
         if not wanted and (now < guard.due or not (is_victim or held > _LOOK)):
@@ -120,7 +128,7 @@ class Watchdog:
             self._look_in(_LOOK_AGAIN)
         else:
             if wanted:
-                cancel(run, KILLED if killed else "the daemon stopped")
+                cancel(run, KILLED if killed else STOPPED)
             if guard.exhausted and getcurrent() is guard.greenlet:
                 guard.give_up(stack_text(frame))
                 park_forever()

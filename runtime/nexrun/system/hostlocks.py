@@ -5,41 +5,52 @@ import os
 import struct
 from hashlib import blake2b
 
+FILES = 16
+"""The kernel searches a list of all the locks on a file, so they are spread over several."""
+
 _ROOM = 2**28
 _FLOCK = struct.Struct("hhqqi4x")
 
 
 class HostLocks:
-    """Each name is a range of one empty file, and the length locked tells who holds it.
+    """Each name is a range of an empty file, and the length locked tells who holds it.
 
-    A process does not exclude itself, and closing any copy of the file frees all of its locks.
+    A process does not exclude itself, and closing any copy of a file frees all of its locks.
     """
 
-    def __init__(self, fd: int) -> None:
-        self._fd = fd
+    def __init__(self, fds: list[int]) -> None:
+        self._fds = fds
 
     def take(self, name: str, holder: int = 0) -> bool:
+        fd, start = self._place(name)
         try:
-            fcntl.lockf(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB, holder % _ROOM + 1, _start(name))
+            fcntl.lockf(fd, fcntl.LOCK_EX | fcntl.LOCK_NB, holder % _ROOM + 1, start)
         except (BlockingIOError, PermissionError):
             return False
         return True
 
     def release(self, name: str) -> None:
-        fcntl.lockf(self._fd, fcntl.LOCK_UN, _ROOM, _start(name))
+        fd, start = self._place(name)
+        fcntl.lockf(fd, fcntl.LOCK_UN, _ROOM, start)
 
-    def holder(self, name: str) -> int | None:
-        """The low 28 bits of the number with which another process took the lock."""
-        asked = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, _start(name), 1, 0)
-        kind, _, _, length, _ = _FLOCK.unpack(fcntl.fcntl(self._fd, fcntl.F_GETLK, asked))
-        return None if kind == fcntl.F_UNLCK else int(length) - 1
+    def holder(self, name: str, near: int = 0) -> int | None:
+        """The number with which another process took the lock. `near` supplies its high bits."""
+        fd, start = self._place(name)
+        asked = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, start, 1, 0)
+        kind, _, _, length, _ = _FLOCK.unpack(fcntl.fcntl(fd, fcntl.F_GETLK, asked))
+        if kind == fcntl.F_UNLCK:
+            return None
+        low: int = length - 1
+        return low and low + _ROOM * max(0, round((near - low) / _ROOM))
 
     def identity(self) -> str:
         """Equal for two processes of one kernel only if they see each other's locks."""
-        found = os.fstat(self._fd)
-        return f"{found.st_dev}:{found.st_ino}"
+        return identity_of(os.fstat(self._fds[0]))
+
+    def _place(self, name: str) -> tuple[int, int]:
+        digest = int.from_bytes(blake2b(name.encode(errors="replace"), digest_size=5).digest())
+        return self._fds[digest % FILES], (digest >> 5) * _ROOM
 
 
-def _start(name: str) -> int:
-    digest = blake2b(name.encode(errors="replace"), digest_size=5).digest()
-    return (int.from_bytes(digest) >> 5) * _ROOM
+def identity_of(file: os.stat_result) -> str:
+    return f"{file.st_dev}:{file.st_ino}"

@@ -1,5 +1,6 @@
 """The log: structlog lines on stderr, readable on a terminal and JSON otherwise."""
 
+import json
 import os
 import time
 from collections.abc import Callable
@@ -12,6 +13,9 @@ from nexrun.text import listed, printable, quoted, redact
 
 LEVELS = {"debug": 10, "info": 20, "warning": 30, "error": 40, "critical": 50}
 Fields = dict[str, Any]
+
+_SCALARS = (int, float, bool, type(None))
+_encode = json.JSONEncoder(default=repr, skipkeys=True).encode
 
 
 class Log:
@@ -46,12 +50,18 @@ class Log:
 
     def _put(self, level: str, event: str, fields: Fields) -> bool:
         second, ms = divmod(time.time_ns() // 1_000_000, 1000)
-        line = self._render(second, ms, {"level": level, "event": event, **fields})
+        whole = {"level": level, "event": event, **fields}
+        for key, value in whole.items():
+            if type(value) is str:
+                whole[key] = redact(value) if "=" in value or "://" in value else value
+            elif type(value) not in _SCALARS:
+                whole[key] = _plain(value)
+        line = self._render(second, ms, whole)
         return self.outlet.write(f"{line}\n".encode(errors="backslashreplace"))
 
     @cached_property
     def _render(self) -> Callable[[int, int, Fields], str]:
-        return _as_json() if self.as_json else _for_people()
+        return _as_json if self.as_json else _for_people()
 
 
 def _for_people() -> Callable[[int, int, Fields], str]:
@@ -63,33 +73,21 @@ def _for_people() -> Callable[[int, int, Fields], str]:
     def render(second: int, ms: int, fields: Fields) -> str:
         for key, value in fields.items():
             if isinstance(value, str):
-                fields[key] = printable(redact(value), "\n\t")
+                fields[key] = printable(value, "\n\t")
         fields["timestamp"] = f"{time.strftime('%H:%M:%S', time.localtime(second))}.{ms:03}"
         return renderer(None, "", fields).rstrip()
 
     return render
 
 
-def _as_json() -> Callable[[int, int, Fields], str]:
-    import json
-
-    encode = json.JSONEncoder(default=repr, skipkeys=True).encode
-
-    def render(second: int, ms: int, fields: Fields) -> str:
-        for key, value in fields.items():
-            if type(value) is str and ("=" in value or "://" in value):
-                fields[key] = redact(value)
-            elif not isinstance(value, str | int | float | None):
-                fields[key] = _plain(encode, value)
-        return encode({"timestamp": f"{_utc(second)}.{ms:03}Z", **fields})
-
-    return render
+def _as_json(second: int, ms: int, fields: Fields) -> str:
+    return _encode({"timestamp": f"{_utc(second)}.{ms:03}Z", **fields})
 
 
-def _plain(encode: Callable[[Any], str], value: object) -> object:
+def _plain(value: object) -> object:
     """The value itself, unless it hides a secret or JSON cannot hold it."""
     try:
-        text = encode(value)
+        text = _encode(value)
     except (ValueError, RecursionError):
         return quoted(value)
     return value if redact(text) == text else redact(repr(value))

@@ -56,11 +56,17 @@ class StateFolder:
             if not os.path.isdir(self.path):
                 os.makedirs(self.path, 0o700, exist_ok=True)
                 _hand_over(self.path, os.path.dirname(self.path))
-                with suppress(OSError), open(self / ".gitignore", "x") as ignore:
-                    ignore.write("*\n")
-                self.hand_over(".gitignore")
+            elif os.stat(self.path).st_mode & 0o077 == 0 or os.listdir(self.path):
+                return
         except OSError as error:
             raise self.unusable(error) from None
+        with suppress(OSError):  # an empty folder that someone else made for it may not be ours
+            os.chmod(self.path, 0o700)
+            with open(
+                os.open(self / ".gitignore", os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w"
+            ) as file:
+                file.write("*\n")
+            self.hand_over(".gitignore")
 
     def unusable(self, error: OSError) -> NexrunError:
         return NexrunError(
@@ -134,9 +140,20 @@ class StateFolder:
 
     @cached_property
     def locks(self) -> "HostLocks":
-        from nexrun.system.hostlocks import HostLocks
+        from nexrun.system.hostlocks import FILES, HostLocks
 
-        return HostLocks(self.open("locks"))
+        self.create()
+        folder = StateFolder(self / "locks")
+        return HostLocks([folder.open(str(number)) for number in range(FILES)])
+
+    def is_intact(self) -> bool:
+        """Whether the folder whose locks this process holds is still the one at its path."""
+        from nexrun.system.hostlocks import identity_of
+
+        try:
+            return identity_of(os.stat(self / "locks/0")) == self.locks.identity()
+        except (FileNotFoundError, NotADirectoryError):
+            return False
 
 
 def _hand_over(path: str, like: str) -> None:

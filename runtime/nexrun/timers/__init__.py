@@ -35,6 +35,7 @@ def tick(ms: float, fn: Callable[..., object], *args: Any) -> int:
     """Call `fn(timer_id, *args)` every `ms` milliseconds, until the timer is cleared."""
     _check(ms, fn)
     timer = Tick(registry, ms / 1000, fn)
+    timer.id = _add(timer.due, timer, ())
     if args or not takes_no_parameters(fn):
         timer.args = (timer.id, *args)
     return timer.id
@@ -88,6 +89,19 @@ def use(timers: Timers) -> Timers:
     before, registry = registry, timers
     _add, _live = timers.queue.add, timers.queue.live
     return before
+
+
+def drop_new_unless(wanted: Callable[[], object]) -> None:
+    """Until the next `use`, clear each new timer at once, unless `wanted()`."""
+    global _add
+
+    def add(due: float, fn: Callable[..., Any], args: tuple[Any, ...]) -> int:
+        timer_id = registry.queue.add(due, fn, args)
+        if not wanted():
+            clear(timer_id)
+        return timer_id
+
+    _add = add
 
 
 def _check(ms: object, fn: object) -> None:

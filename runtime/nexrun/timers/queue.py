@@ -14,7 +14,7 @@ Timer = tuple[float, int, Callable[..., Any], tuple[Any, ...]]
 
 _FINE = 1 / 16
 _COARSE = 16.0
-_FEW = 32
+_UNBUCKETED = _INSERTED_SINGLY = 32
 _FILE_EVERY = 1024 - 1
 _BATCH = 2000
 _due, _id = itemgetter(0), itemgetter(1)
@@ -115,7 +115,9 @@ class TimerQueue:
         buckets, now = self._buckets, self._now()
         # Ties keep their order only if no timer gets ahead of one that waits in a bucket.
         horizon, far = min([now - now % _FINE + _FINE, *self._starts[:1]]), now + _COARSE
-        few = len(self.live) <= _FEW and not buckets  # then a bucket would only cost a wake-up
+        few = (
+            len(self.live) <= _UNBUCKETED and not buckets
+        )  # then a bucket would only cost a wake-up
         for timer in timers:
             if (due := timer[0]) < horizon or few:
                 soon.append(timer)
@@ -129,7 +131,7 @@ class TimerQueue:
         self._sort_in(soon)
 
     def _sort_in(self, timers: list[Timer]) -> None:
-        if len(timers) <= _FEW:
+        if len(timers) <= _INSERTED_SINGLY:
             for timer in timers:
                 insort(self._near, timer, self._head, key=_due)
         else:

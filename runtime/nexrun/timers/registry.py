@@ -5,7 +5,7 @@ from inspect import isawaitable
 from math import inf
 from typing import Any
 
-from greenlet import getcurrent, greenlet
+from greenlet import GreenletExit, getcurrent, greenlet
 
 from nexrun import aio
 from nexrun.system.logs import log
@@ -23,7 +23,7 @@ class Tick:
     def __init__(self, timers: "Timers", period: float, fn: Callable[..., Any]) -> None:
         self.timers, self.period, self.fn = timers, period, fn
         self.due = timers.now() + period
-        self.id = timers.queue.add(self.due, self, ())
+        self.id = 0
         self.args: tuple[Any, ...] = ()
         self.busy = self.owed = False
         self.rounds = 0
@@ -51,10 +51,13 @@ class Timers:
         self.queue = TimerQueue(now, self.replan)
         self.now = self._running_time = now
         self.frozen = False
+        self.waiting: set[greenlet] = set()
+        """The greenlets of callbacks that have begun and not ended."""
         self._clock = clock  # made on first use, so that importing starts nothing
         self._alarm = 0
         self._dispatcher: greenlet | None = None
         self._idle = True
+        self._round = 0.0
 
     def freeze(self) -> None:
         """Time stands still for the timers until `thaw`."""
@@ -93,6 +96,7 @@ class Timers:
 
     def _fire(self) -> None:
         self.queue.armed = -inf
+        self._round = self.now()  # what comes due later waits until the hub has had its turn
         try:
             while True:
                 if self._dispatcher is None or not self._idle:
@@ -101,19 +105,21 @@ class Timers:
                 self._dispatcher.switch()
                 if self._idle:
                     break
+                self.waiting.add(self._dispatcher)
         finally:
             self._arm()
 
     def _dispatch(self) -> None:
         me, home = getcurrent(), self._clock().home
         while True:
-            for _, id, fn, args in self.queue.take_due(self.now()):
+            for _, id, fn, args in self.queue.take_due(self._round):
                 try:
                     if (result := fn(*args)) is not None and isawaitable(result):
                         aio.wait(result)
                 except BaseException as error:
                     _report(id, fn, error)
                 if self._dispatcher is not me:
+                    self.waiting.discard(me)
                     return
             self._idle = True
             fn = args = result = None  # type: ignore[assignment]
@@ -121,6 +127,8 @@ class Timers:
 
 
 def _report(id: int, fn: Callable[..., Any], error: BaseException) -> None:
+    if isinstance(error, GreenletExit):
+        return
     if isinstance(error, KeyboardInterrupt):
         from gevent import get_hub
 
