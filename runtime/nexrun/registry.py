@@ -1,17 +1,20 @@
 """What an app declares: its settings, tasks, commands and hooks."""
 
+import json
 from collections.abc import Callable, Iterable, Sequence
 from datetime import tzinfo
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import click
 
+from nexrun.built_in import COMMANDS
 from nexrun.cache import Cache
 from nexrun.engine.settings import Limits
 from nexrun.errors import NexrunError, ScheduleError
 from nexrun.runners.command import misuse
-from nexrun.schedule.builder import Schedule, collect
+from nexrun.schedule.builder import Schedule, caller, collect
 from nexrun.schedule.callables import check_callable, misfit
+from nexrun.schedule.slips import checked_definer
 from nexrun.schedule.task import Task
 from nexrun.schedule.words import parse_http_url
 from nexrun.schedule.work import Command
@@ -24,12 +27,9 @@ if TYPE_CHECKING:
     from nexrun.engine.events import Event
 
 F = TypeVar("F", bound=Callable[..., object])
+Definer = Callable[[Schedule], object]
 
-BUILT_IN = (
-    *("serve", "init", "check", "status", "top", "dashboard", "reload", "timer:list"),
-    *(f"schedule:{word}" for word in ("list", "history", "logs", "why", "run", "simulate")),
-    *("schedule:pause", "schedule:resume", "schedule:kill", "systemd:unit"),
-)
+_FORGOTTEN: Any = None  # lets `@app.schedule()` get as far as a clear message
 
 
 class Live(Protocol):
@@ -79,9 +79,9 @@ class Registry:
         self.live: Live | None = None
         self._declared: set[str] = set()
 
-    def schedule(self, define: Callable[[Schedule], object]) -> Callable[[Schedule], object]:
+    def schedule(self, define: Definer = _FORGOTTEN) -> Definer:
         """Hand `define` a Schedule. In a running daemon, its tasks replace those of their names."""
-        tasks = collect(_hook(define, 1, "@app.schedule"), self.timezone)
+        tasks = collect(checked_definer(define, caller(2)[0]), self.timezone)
         if self.live is not None:
             self.check_commands(tasks)
             self.live.add(tasks)
@@ -107,8 +107,8 @@ class Registry:
             raise NexrunError(
                 f'a command needs a one-word name, such as "db:seed", not {quoted(name)}'
             )
-        if name in BUILT_IN or name in self._declared:
-            owner = "nexrun itself" if name in BUILT_IN else "another of the app's commands"
+        if name in COMMANDS or name in self._declared:
+            owner = "nexrun itself" if name in COMMANDS else "another of the app's commands"
             raise NexrunError(f"the command name {name!r} is taken by {owner}; choose another")
 
         def register(fn: Callable[..., object]) -> click.Command:
@@ -149,10 +149,16 @@ class Registry:
 
     def _cache_clear(self) -> click.Command:
         @click.command("cache:clear")
-        def cache_clear() -> None:
+        @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+        def cache_clear(as_json: bool) -> None:
             """Empty the app's cache."""
-            count = plural(self.cache.clear(), "entry", "entries")
-            click.echo(f"Cleared {count} from the cache in {self.state or 'memory'}")
+            count = self.cache.clear()
+            if as_json:
+                report = {"cleared": count, "state_dir": self.state and str(self.state)}
+                click.echo(json.dumps(report, indent=2))
+            else:
+                entries = plural(count, "entry", "entries")
+                click.echo(f"Cleared {entries} from the cache in {self.state or 'memory'}")
 
         return cache_clear
 

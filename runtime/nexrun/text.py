@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-_PASSWORD = re.compile(r"(://[^\s/:@]{0,200}:)[^\s/]{1,500}@")
+URL_PASSWORD = re.compile(r"(://[^\s/:@]{0,200}:)[^\s/]{1,500}(?=@)")
 _SECRET_PARAMETER = re.compile(
     r"([?&][\w.-]{0,40}(?:pass|pwd|token|key|secret|sig|auth)[\w.-]{0,40}=)[^\s&'\"]+", re.I
 )
@@ -27,7 +27,7 @@ def storable(text: str) -> str:
 def redact(text: str) -> str:
     """Hide passwords, secret parameters and long tokens in the URLs of `text`."""
     if "://" in text:
-        text = _PASSWORD.sub(r"\1***@", text)
+        text = URL_PASSWORD.sub(r"\1***", text)
         text = _URL.sub(lambda url: _TOKEN.sub("***", url[0]), text)
     return _SECRET_PARAMETER.sub(r"\1***", text) if "=" in text else text
 

@@ -84,6 +84,13 @@ CHAINS = [
     (lambda t: t.daily().name(" "), "' ' is not a name", "1 to 200"),
     (lambda t: t.daily().name("12"), "'12'", "add a word"),
     (lambda t: t.dayly(), ".dayly()", "'daily'?"),
+    (lambda t: t.every_5_minutes(), ".every_5_minutes()", '.every("5m")'),
+    (lambda t: t.every_twenty_minutes(), ".every_twenty_minutes()", '.every("20m")'),
+    (lambda t: t.every_forty_five_seconds(), ".every_forty_five_seconds()", '.every("45s")'),
+    (lambda t: t.every_fiv_minutes(), ".every_fiv_minutes()", "'every_five_minutes'?"),
+    (lambda t: t.daily().timezone("CEST"), "'CEST'", 'a place, such as "Europe/Berlin"'),
+    (lambda t: t.daily().timezone("UTC+2"), "'UTC+2'", 'a place, such as "Europe/Berlin"'),
+    (lambda t: t.daily().timezone("Tokyo"), "'Tokyo'", "'Asia/Tokyo'?"),
 ]
 
 
@@ -125,6 +132,44 @@ def test_in_what_a_task_does(refusal, what, words):
     message = refusal(lambda schedule: what(schedule).daily().name("late name"))
     assert message.startswith(f"{__file__}:{what.__code__.co_firstlineno}: task 'late name': ")
     assert words in message
+
+
+@pytest.mark.parametrize(
+    ("define", "words"),
+    [
+        (lambda s: s.call(plain).daily("2:00"), "'plain': .daily() takes no arguments; for a time"),
+        (lambda s: s.call(plain).isolated(True), ".isolated() takes no arguments; drop them"),
+        (lambda s: s.call(plain).retry(), "argument: 'times'; write .retry(times, "),
+        (lambda s: s.call(plain).timeout(1, 2), "too many arguments; write .timeout(duration)"),
+        (lambda s: s.call(plain).keep(weeks=2), "'weeks'; write .keep(runs=None, days=None)"),
+        (lambda s: s.call(plain).daily.at("2:00"), "write .daily().at(...)"),
+        (lambda s: s.group().lock(), "write .lock(name, wait=None)"),
+        (lambda s: s.shell(), "write .shell(line, "),
+        (lambda s: s.daily().call(plain), "write schedule.call(fn).daily(...)"),
+        (lambda s: s.comand("a"), "Did you mean 'command'?"),
+        (lambda s: s.group().dayly(), "Did you mean 'daily'?"),
+    ],
+)
+def test_in_calling_a_word(refusal, define, words):
+    message = refusal(define)
+    assert message.startswith(f"{__file__}:{define.__code__.co_firstlineno}: ")
+    assert words in message
+
+
+@pytest.mark.parametrize("define", [lambda s: two(1), lambda s: plain.daily, lambda s: 1 + s])
+def test_the_users_own_errors_stay_as_they_are(build, define):
+    with pytest.raises((TypeError, AttributeError)) as caught:
+        build(define)
+    assert not isinstance(caught.value, ScheduleError)
+
+
+@pytest.mark.parametrize(
+    "start", ["PGPASSWORD=SECRET4", 'PGPASSWORD="SECRET4 b"', "TOKEN=a/SECRET4", "x://u:SECRET4@h"]
+)
+def test_a_crontab_line_with_a_field_too_few_keeps_its_password(refusal, tmp_path, start):
+    (path := tmp_path / "crontab").write_text(f"* * * * {start} x\n")
+    message = refusal(lambda schedule: schedule.crontab(path))
+    assert "***" in message and "secret4" not in message.lower()
 
 
 def test_two_tasks_of_one_name(refusal):

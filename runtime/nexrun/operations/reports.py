@@ -13,7 +13,7 @@ from nexrun.ledger.values import EVERY_TASK, Pause, Peer
 from nexrun.schedule.times import iso
 from nexrun.schedule.zones import machine_zone, stored_zone
 from nexrun.system.state import StateFolder
-from nexrun.text import did_you_mean, quoted
+from nexrun.text import did_you_mean, listed, quoted
 
 Json = dict[str, Any]
 
@@ -30,7 +30,13 @@ def pick(given: str, known: Iterable[str], where: object) -> str:
     found = [name for name in names if wanted in (name.lower(), name.lower().rpartition(".")[2])]
     if len(found) == 1:
         return found[0]
-    mend = did_you_mean(given, found or names) or " `nexrun schedule:list` shows the names."
+    if found:
+        some = listed(map(quoted, sorted(found)[:10]), "or")
+        more = f", or {len(found) - 10:,} more" if len(found) > 10 else ""
+        raise NotFound(
+            f"{quoted(given)} is ambiguous: it could be {some}{more}; give the full name"
+        )
+    mend = did_you_mean(given, names) or " `nexrun schedule:list` shows the names."
     raise NotFound(f"there is no task {quoted(given)} in {where}.{mend}")
 
 

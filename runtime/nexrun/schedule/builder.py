@@ -13,12 +13,13 @@ from zlib import crc32
 from nexrun.errors import ScheduleError
 from nexrun.schedule.callables import check_callable, misfit
 from nexrun.schedule.naming import name_of_callable, name_of_text, parse_name
+from nexrun.schedule.slips import explain, nearest_word, place_of
 from nexrun.schedule.task import Lock, Origin, Policy, Task, raise_all
 from nexrun.schedule.timing import Timing, resolve
 from nexrun.schedule.words import Words
 from nexrun.schedule.work import Call, Command, Job, Shell, Work
 from nexrun.schedule.zones import END, machine_zone, to_datetime, to_instant
-from nexrun.text import did_you_mean, listed, quoted
+from nexrun.text import listed, quoted
 
 Path = str | os.PathLike[str]
 # A function and its arguments: most tasks never need their default name, and a closure is large.
@@ -59,6 +60,10 @@ class TaskBuilder(Words):
 
     def _default_name(self) -> str:
         return self._naming[0](*self._naming[1:])
+
+    def _so_far(self, problem: str) -> ScheduleError:
+        """A mistake that cuts the chain short, perhaps before its `name`."""
+        return self._origin.mistake(self._notes.get("name") or self._default_name(), problem)
 
     def _build(self) -> Task:
         added: dict[str, Any] = dict(self._added)
@@ -117,10 +122,8 @@ class TaskBuilder(Words):
         def __getattr__(self, word):
             if word.startswith("_"):
                 raise AttributeError(word)
-            known = [name for name in dir(self) if not name.startswith("_")]
-            name = self._notes.get("name") or self._default_name()
             raise _UnknownWord(
-                self._origin.mistake(name, f"there is no .{word}().{did_you_mean(word, known)}")
+                self._so_far(f"there is no .{word}().{nearest_word(word, TaskBuilder)}")
             )
 
 
@@ -172,7 +175,7 @@ class _Tasks(ABC):
                 argv = tuple(shlex.split(line))
             except ValueError as error:
                 mistake = f"its command line cannot be split ({error}); mend the quotes"
-        builder = self._new(Command(argv), (name_of_text, text), _caller(2)[0])
+        builder = self._new(Command(argv), (name_of_text, text), caller(2)[0])
         builder._mistake = mistake
         return builder.on_every_server() if argv[:1] == ("cache:clear",) else builder
 
@@ -191,7 +194,7 @@ class _Tasks(ABC):
             work = Shell(argv, _folder(cwd), _variables(env))
         except ValueError as error:
             work, mistake = Shell(argv), mistake or str(error)
-        builder = self._new(work, (name_of_text, text), _caller(2)[0])
+        builder = self._new(work, (name_of_text, text), caller(2)[0])
         builder._mistake = mistake
         return builder
 
@@ -219,7 +222,7 @@ class _Tasks(ABC):
         return group
 
     def _call(self, work: Call, named: object) -> TaskBuilder:
-        origin, module = _caller(3)
+        origin, module = caller(3)
         builder = self._new(work, (name_of_callable, named, module), origin)
         try:
             check_callable(work.fn)
@@ -278,7 +281,15 @@ class Group(Words, _Tasks):
 def collect(define: Callable[[Schedule], object], zone: tzinfo | None) -> list[Task]:
     """The tasks that `define` makes. All of its mistakes are reported at once."""
     schedule = Schedule(zone)
-    define(schedule)
+    try:
+        define(schedule)
+    except (TypeError, AttributeError) as error:
+        if (problem := explain(error, Schedule, Group, TaskBuilder)) is None:
+            raise
+        place, latest = place_of(error), schedule._builders[-1:]
+        if latest and latest[0]._origin == place:
+            raise latest[0]._so_far(problem) from None
+        raise ScheduleError(f"{place}: {problem}") from None
     tasks: dict[str, Task] = {}
     builders, mistakes = schedule._builders, schedule._mistakes
     builders.reverse()
@@ -295,7 +306,7 @@ def collect(define: Callable[[Schedule], object], zone: tzinfo | None) -> list[T
     return list(tasks.values())
 
 
-def _caller(depth: int) -> tuple[Origin, str]:
+def caller(depth: int) -> tuple[Origin, str]:
     frame = sys._getframe(depth)
     return Origin(frame.f_code.co_filename, frame.f_lineno), frame.f_globals.get("__name__", "")
 

@@ -23,7 +23,7 @@ from nexrun.schedule.triggers import AtStart
 from nexrun.schedule.when import cron_frequency
 from nexrun.schedule.work import Mail, Shell
 from nexrun.schedule.zones import parse_zone
-from nexrun.text import printable, shorten, storable
+from nexrun.text import printable, redact, shorten, storable
 
 LARGEST_FILE = 4 * 1024 * 1024
 LONGEST_LINE = 30_000  # even in four-byte characters, it fits Linux's 128 KiB for one argument
@@ -106,7 +106,8 @@ class _Reader:
             self._set(*variable)
             return None
         schedule, rest = split_schedule(text)
-        frequency = _frequency(schedule)
+        # With a field too few, the command's start is read as one, and quoted in the error.
+        frequency = _frequency(split_schedule(redact(without_passwords(text)))[0])
         work = self._work(rest)
         return Line(name_of_text(work.argv[2]), work, origin, frequency, self._zone, schedule)
 

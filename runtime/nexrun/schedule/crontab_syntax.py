@@ -6,6 +6,7 @@ from nexrun.text import quoted
 
 _VARIABLE = re.compile(r"""("[^"=]+"|'[^'=]+'|[^\s="']+)\s*=[ \t]*(.*)""")
 _SHELL_VARIABLE = re.compile(r"(export|set|setenv|declare)\s+\w+")
+_OPEN_DATE_FORMAT = re.compile(r"""\bdate\b[^|;&)`]{0,200}?\s["']?\+[^|;&)`]{0,200}$""")
 _ADDRESS = re.compile(r"\w[\w.@%!:+=/'-]*", re.ASCII)
 
 
@@ -45,6 +46,11 @@ def split_input(text: str) -> tuple[str, str]:
     command = re.sub(r"\\([\\%])", r"\1", text)
     stdin = re.sub(r"(?<!\\)%", "\n", rest).replace("\\%", "%")
     return command, stdin.removesuffix("\n") + "\n" if stdin else ""
+
+
+def cuts_date_format(command: str, stdin: bytes) -> bool:
+    """Whether the % that ended the command was meant for `date`."""
+    return bool(re.match(rb"[-_^:0-9]*[A-Za-z]", stdin) and _OPEN_DATE_FORMAT.search(command))
 
 
 def parse_addresses(name: str, value: str) -> str:

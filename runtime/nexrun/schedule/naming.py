@@ -8,7 +8,7 @@ from functools import lru_cache, partial
 from types import CodeType
 from zlib import crc32
 
-from nexrun.text import printable, quoted, redact, shorten
+from nexrun.text import URL_PASSWORD, printable, quoted, redact, shorten
 
 _LONGEST = 200
 _READABLE = 80
@@ -24,7 +24,7 @@ _LEADS = (
     r"\b(?:sshpass -p ?|redis-cli [^;|&]{0,200}?(?<= )-a )",
     r"\bcurl [^;|&]{0,200}?(?<= )(?:-u ?|--user[ =])[^\s:]{1,100}:",
 )
-_PASSWORD = re.compile(rf"({'|'.join(_LEADS)}){_VALUE}|(://[^\s/:@]{{0,200}}:)[^\s/]{{1,500}}(?=@)")
+_PASSWORD = re.compile(rf"({'|'.join(_LEADS)}){_VALUE}|{URL_PASSWORD.pattern}")
 
 
 def parse_name(value: object) -> str:

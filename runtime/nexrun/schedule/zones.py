@@ -1,5 +1,6 @@
 """Time zones, as stretches of time with a constant offset from UTC."""
 
+import re
 from datetime import UTC, datetime, timedelta, timezone, tzinfo
 from functools import cache, lru_cache
 from typing import NamedTuple
@@ -13,6 +14,7 @@ MILLISECOND = timedelta(milliseconds=1)
 END = 253_370_764_800_000
 """The start of the year 9999. No slot lies beyond it, where datetime would soon overflow."""
 _BLOCK = 64 * DAY
+_ABBREVIATION_OR_OFFSET = r"[A-Z]{2,5}|(?i:[a-z]{1,3}t|[a-z_]{0,4}[+-]_?\d.*)"
 
 
 class Stretch(NamedTuple):
@@ -43,6 +45,11 @@ def _named(name: str) -> tzinfo:
     for key in known:
         if key.lower() == name.lower():
             return ZoneInfo(key)
+    if re.fullmatch(_ABBREVIATION_OR_OFFSET, name):  # the nearest spelling would be hours off
+        raise ValueError(
+            f"unknown time zone {quoted(name)}. Name a place, such as "
+            '"Europe/Berlin": an abbreviation or an offset does not follow the clock changes.'
+        )
     mend = did_you_mean(name, known) or ' Use a name such as "Europe/Berlin" or "UTC".'
     raise ValueError(f"unknown time zone {quoted(name)}.{mend}")
 

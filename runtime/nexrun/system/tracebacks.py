@@ -1,5 +1,6 @@
 """Exceptions and stacks as text, with only the frames that concern the user."""
 
+import importlib
 import os
 import traceback
 from types import FrameType
@@ -26,7 +27,8 @@ def full_text(error: BaseException, users_only: bool = False) -> str:
         own = _without_ours(report.stack)
         if users_only and all(_GEVENT in frame.filename for frame in own) and not error.__cause__:
             return ""
-        report.stack[:] = own or report.stack
+        if own or isinstance(error, SyntaxError):  # which names its own place
+            report.stack[:] = own
         text = "".join(report.format())
     except BaseException:
         text = summary(error)
@@ -49,5 +51,6 @@ def users_frames(frame: FrameType | None) -> list[FrameType]:
 
 
 def _without_ours(stack: list[traceback.FrameSummary]) -> list[traceback.FrameSummary]:
-    ours = (PACKAGE, "<frozen importlib", "src/gevent/")  # the last is gevent's compiled code
+    # The last is gevent's compiled code.
+    ours = (PACKAGE, importlib.__file__, "<frozen importlib", "src/gevent/")
     return [frame for frame in stack if not frame.filename.startswith(ours)]

@@ -14,7 +14,7 @@ from nexrun.ledger import queries
 from nexrun.ledger.database import connect
 from nexrun.ledger.lane import InlineLane
 from nexrun.ledger.queries import Line
-from nexrun.ledger.values import Peer
+from nexrun.ledger.values import OUTCOMES, Peer
 from nexrun.observers import hooks
 from nexrun.operations.reports import pick
 from nexrun.registry import Registry
@@ -26,6 +26,7 @@ from nexrun.schedule.times import Moment, first_instant, parse_moment
 from nexrun.schedule.zones import machine_zone, stored_zone, to_datetime
 from nexrun.testing.patient_clock import PatientClock
 from nexrun.testing.stand_ins import Fake, LazyJournal, Understudy, VirtualTimers
+from nexrun.text import did_you_mean, listed, quoted
 from nexrun.timers.virtual import VirtualClock
 
 Failure = bool | int | BaseException | type[BaseException]
@@ -94,6 +95,11 @@ class Simulation:
 
     def runs(self, task: str | None = None, outcome: str | None = None) -> list[SimulatedRun]:
         """What became of the slots so far, oldest first, skipped and missed ones included."""
+        if outcome is not None and outcome not in OUTCOMES:
+            raise NexrunError(
+                f"an outcome is {listed(OUTCOMES, 'or')}, not {quoted(outcome)}."
+                + did_you_mean(str(outcome), OUTCOMES)
+            )
         return [_as_run(line) for line in self.lines(task) if outcome in (None, line.outcome)]
 
     def lines(self, task: str | None = None) -> list[Line]:
@@ -128,6 +134,9 @@ class Simulation:
         return self.timers.working() or self._executor.working()
 
     def _name(self, task: str) -> str:
+        if not isinstance(task, str):
+            mend = did_you_mean(getattr(task, "__name__", type(task).__name__), self._app.tasks)
+            raise NexrunError(f"give the task's name, as text, not {quoted(task)}.{mend}")
         known = queries.names(self._db) if self._engine else []
         return pick(task, {*self._app.tasks, *known}, "the app")
 
