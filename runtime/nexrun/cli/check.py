@@ -35,7 +35,10 @@ def check(site: Site, crontabs: list[tuple[str, bool]], as_json: bool) -> None:
     isolation = Isolation(str(site.target), str(site.state), app.tasks)
     check_tasks(tasks, isolation, is_postgres(site.ledger_url))
     receivers(app.alerts)
-    warnings = [*_unmailed(tasks), *_vanished(site, tasks)]
+    warnings = [*_unmailed(tasks), *_cut_dates(tasks), *_vanished(site, tasks)]
+    if not tasks:
+        hint = "no crontab line is a job" if crontabs else "@app.schedule may be missing"
+        warnings.append(f"there are no tasks: {hint}")
     changes = next_changes(tasks, int(time.time() * 1000))
     if as_json:
         found = [change._asdict() for change in changes]
@@ -63,6 +66,17 @@ def _unmailed(tasks: "Iterable[Task]") -> list[str]:
             "MAILTO is set, but this machine has no sendmail; output is only kept in the ledger"
         ]
     return []
+
+
+def _cut_dates(tasks: "Iterable[Task]") -> list[str]:
+    from nexrun.schedule.crontab_syntax import cuts_date_format
+    from nexrun.schedule.work import Shell
+
+    return [
+        f"{task.origin}: the command ends at the % of its date format; write each % as \\%"
+        for task in tasks
+        if type(task.work) is Shell and cuts_date_format(task.work.argv[-1], task.work.stdin)
+    ]
 
 
 def _vanished(site: Site, tasks: "Iterable[Task]") -> list[str]:

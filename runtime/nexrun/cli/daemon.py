@@ -45,7 +45,8 @@ def _facts(found: dict) -> list[tuple[str, str]]:  # type: ignore[type-arg]
     missed = [name for name, kind in found["troubles"].items() if kind == "missed"]
     paused = ["every task" if name == "*" else name for name in found["paused"]]
     for label, names in (("Missed", missed), ("Paused", paused)):
-        facts += [(label, shorten(", ".join(names), 300))] * bool(names)
+        if names:
+            facts.append((label, shorten(", ".join(names), 300)))
     if found["set_aside"]:
         facts.append(
             ("Stuck", f"{plural(found['set_aside'], 'run')} set aside; a reload frees them")

@@ -1,8 +1,10 @@
 """Printing results. Whatever came from users or their jobs stays text."""
 
 import json
+import os
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 import click
@@ -18,6 +20,8 @@ COLOURS = {
     "running": "cyan",
 }
 _WIDEST = 100
+_NARROWEST = 8
+_FREE_TEXT = ("Task", "Tasks", "Schedule", "Zone", "Host", "Reason", "Callback")
 
 
 def json_option(fn: F) -> F:
@@ -40,21 +44,60 @@ def note(text: str) -> None:
     say(text, err=True)
 
 
+@contextmanager
+def stdout_to_stderr() -> Iterator[None]:
+    """Moves the descriptor, not `sys.stdout`: a handler made meanwhile keeps the right stream."""
+    stdout = sys.__stdout__
+    if stdout is None or sys.__stderr__ is None:  # closed by whoever started us
+        yield
+        return
+    stdout.flush()
+    kept = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        for stream in (sys.stdout, stdout):  # the app may have put in a stream of its own
+            with suppress(OSError, ValueError):
+                stream.flush()
+        os.dup2(kept, 1)
+        os.close(kept)
+
+
 def coloured(word: str) -> str:
     colour = COLOURS.get(word.rstrip())
     return click.style(word, fg=colour) if colour else word
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Aligned columns, one line a row, so that grep and less work on it. Only the last is cut."""
+    """Aligned columns, one line a row, so that grep and less work on it."""
     cells = [[printable("" if cell is None else str(cell)) for cell in row] for row in rows]
     widths = [min(_WIDEST, max(map(len, column))) for column in zip(headings, *cells, strict=True)]
-    paint: Callable[[str], str] = coloured if sys.stdout.isatty() else str
+    paint: Callable[[str], str] = str
+    if sys.stdout.isatty():
+        from shutil import get_terminal_size
+
+        widths[-1] = max(len(row[-1]) for row in (headings, *cells))
+        widths, paint = _fitted(headings, widths, get_terminal_size().columns), coloured
+        headings, *cells = (list(map(shorten, row, widths)) for row in (headings, *cells))
     lines = [click.style("  ".join(map(str.ljust, headings, widths)).rstrip(), bold=True)]
     for *row, last in cells:
-        padded = [*map(str.ljust, row, widths), shorten(last, 3 * _WIDEST)]
+        padded = [*map(str.ljust, row, widths), last]
         lines.append("  ".join(map(paint, padded)).rstrip())
     click.echo("\n".join(lines))
+
+
+def _fitted(headings: Sequence[str], widths: Sequence[int], room: int) -> list[int]:
+    """Narrow the widest column first, and times and states only when the rest is not enough."""
+    fitted = [min(width, room) for width in widths]
+    every = range(len(fitted))
+    for columns in ([n for n in every if headings[n] in _FREE_TEXT], every):
+        while columns and sum(fitted) + 2 * (len(fitted) - 1) > room:
+            widest = max(columns, key=fitted.__getitem__)
+            if fitted[widest] <= _NARROWEST:
+                break
+            fitted[widest] -= 1
+    return fitted
 
 
 def plain_time(iso: str | None) -> str:

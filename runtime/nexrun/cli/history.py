@@ -8,6 +8,7 @@ import click
 
 from nexrun.cli.display import json_option, note, plain_time, say, show_json, table
 from nexrun.cli.parameters import moment
+from nexrun.cli.screen import harmless
 from nexrun.cli.site import NoLedger, Site
 from nexrun.ledger.queries import Line
 from nexrun.operations import why as explanation
@@ -42,19 +43,25 @@ def history(
     elif not lines:
         say(f"No such runs are recorded in {site.state}.")
     else:
-        hosts = len({line.host for line in lines if line.host}) > 1
-        headings = ("Run", "Task", "Scheduled for", "Outcome", "Took", *["Host"] * hosts, "Reason")
-        table(headings, (_cells(line, hosts) for line in lines))
+        headings = ["Run", "Task", "Scheduled for", "Outcome", "Took", "Host", "Reason"]
+        if len({line.host for line in lines if line.host}) < 2:
+            headings.remove("Host")
+        table(headings, ([cells[name] for name in headings] for cells in map(_cells, lines)))
 
 
-def _cells(line: Line, hosts: bool) -> tuple[object, ...]:
+def _cells(line: Line) -> dict[str, object]:
     took = brief((line.finished - line.started) / 1000) if line.started and line.finished else ""
-    notes = [f"{line.count:,} slots"] * (line.count > 1) + [f"attempt {line.attempt}"] * (
-        line.attempt > 1
-    )
-    reason = ": ".join(filter(None, (*notes, line.reason)))
-    when = plain_time(line_as_json(line)["scheduled_for"])
-    return line.id, line.task, when, line.outcome, took, *[line.host] * hosts, reason
+    slots = f"{line.count:,} slots" if line.count > 1 else ""
+    attempt = f"attempt {line.attempt}" if line.attempt > 1 else ""
+    return {
+        "Run": line.id,
+        "Task": line.task,
+        "Scheduled for": plain_time(line_as_json(line)["scheduled_for"]),
+        "Outcome": line.outcome,
+        "Took": took,
+        "Host": line.host,
+        "Reason": ": ".join(filter(None, (slots, attempt, line.reason))),
+    }
 
 
 @click.command("schedule:logs")
@@ -73,7 +80,7 @@ def logs(site: Site, target: str, follow: bool, as_json: bool) -> None:
         while True:
             new, position = beyond(run["output"], position)
             if as_text:
-                click.echo(printable(new.replace("\r\n", "\n"), "\n\t"), nl=False)
+                click.echo(harmless(new), nl=False)
             if not follow or run["outcome"] != "running":
                 break
             time.sleep(0.2)

@@ -12,6 +12,7 @@ from nexrun.cli.parameters import crontab_options, moment
 from nexrun.cli.site import NoLedger, Site
 from nexrun.errors import NexrunError
 from nexrun.system import wire
+from nexrun.text import plural, shorten
 
 
 @click.command("schedule:list")
@@ -33,7 +34,7 @@ def schedule_list(
     after = (
         moment("--from", start, app.timezone or machine_zone(), now, past=False) if start else now
     )
-    standing, added = listing.Standing(now), []
+    standing, live = listing.Standing(now), []
     try:
         with suppress(NoLedger), site.reports() as reports:
             standing = listing.standing(reports)
@@ -41,12 +42,18 @@ def schedule_list(
         note(f"Warning: the tasks' state is not shown, since {error}.")
     try:
         if not crontabs:
-            added = ask(site.state, "tasks", known=list(app.tasks), after=after, count=count)
+            live = ask(site.state, "tasks", known=list(app.tasks), after=after, count=count)
     except NoAnswer as error:
         note(f"Warning: {error}.")
     except NotRunning as error:
         if not as_json:
             note(f"Note: {error}.")
+    added = [row for row in live if "absent" not in row]
+    if absent := [row["absent"] for row in live if "absent" in row]:
+        note(
+            f"Note: the running daemon lacks {plural(len(absent), 'task')} of this code, until "
+            f"`nexrun reload`: {shorten(', '.join(absent), 300)}"
+        )
     rows = [*listing.rows(app.tasks.values(), standing, after, count), *added]
     if as_json:
         show_json(rows)

@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from nexrun.cli.client import ask
+from nexrun.cli.display import note
 from nexrun.cli.site import Site
 
 
@@ -42,4 +43,8 @@ class _InDaemon(click.Command):
         return []
 
     def invoke(self, ctx: click.Context) -> None:
-        sys.exit(ask(self._site.state, "command", patience=None, argv=ctx.meta["nexrun.argv"]))
+        try:
+            sys.exit(ask(self._site.state, "command", patience=None, argv=ctx.meta["nexrun.argv"]))
+        except KeyboardInterrupt:
+            note("\nThe command goes on in the daemon, until it ends or next prints.")
+            sys.exit(130)

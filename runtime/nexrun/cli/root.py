@@ -1,39 +1,31 @@
 """The root command, which finds the others by name."""
 
+import errno
+import os
+import sys
 from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
 import click
 
+from nexrun.built_in import COMMANDS
 from nexrun.cli.site import Site
 from nexrun.errors import NexrunError
 from nexrun.text import did_you_mean, printable, quoted, redact
 from nexrun.version import __version__
 
-COMMANDS = {
-    "serve": "serve.serve",
-    "init": "init.init",
-    "check": "check.check",
-    "status": "daemon.status",
-    "reload": "daemon.reload",
-    "top": "top.top",
-    "dashboard": "daemon.dashboard",
-    "timer:list": "daemon.timer_list",
-    "schedule:list": "listing.schedule_list",
-    "schedule:history": "history.history",
-    "schedule:logs": "history.logs",
-    "schedule:why": "history.why",
-    "schedule:run": "run.run",
-    "schedule:pause": "orders.pause",
-    "schedule:resume": "orders.resume",
-    "schedule:kill": "orders.kill",
-    "schedule:simulate": "simulate.simulate",
-    "systemd:unit": "unit.systemd_unit",
-}
-
 
 class Root(click.Group):
+    def main(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().main(*args, **kwargs)
+        except OSError as error:
+            if not _is_from_printing(error):
+                raise
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python tries again as it exits
+            sys.exit(f"Error: the output cannot be written: {error.strerror}")
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         with suppress(NexrunError):
             return [*COMMANDS, *_site(ctx).app(optional=True).commands]
@@ -57,8 +49,23 @@ class Root(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
+        except click.NoSuchOption as error:
+            if (option := error.option_name) not in ("--app", "--state-dir"):
+                raise
+            example = f"nexrun {option} ... {ctx.invoked_subcommand}"
+            ctx.fail(f"{option} goes before the command, as in: {example}")
         except NexrunError as error:
             raise click.ClickException(printable(redact(str(error)), "\n\t")) from None
+
+
+def _is_from_printing(error: OSError) -> bool:
+    """A full disk in the app's own code keeps its traceback."""
+    from traceback import walk_tb
+
+    *_, (frame, _) = walk_tb(error.__traceback__)
+    ours = frame.f_globals.get("__name__", "").startswith(("click.", "rich.", "nexrun.cli."))
+    codes = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.EBADF)
+    return ours and error.errno in codes and error.filename is None
 
 
 def _site(ctx: click.Context) -> Site:

@@ -2,15 +2,19 @@
 
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import click
 
-from nexrun.cli.client import NotRunning, ask, relay
+from nexrun.cli.client import NotRunning, ask
 from nexrun.cli.display import json_option, note, show_json
 from nexrun.cli.parameters import crontab_options
+from nexrun.cli.screen import Screen
 from nexrun.cli.site import Site
+from nexrun.errors import NexrunError
 from nexrun.schedule.durations import brief
+from nexrun.text import quoted
 
 
 @click.command("schedule:run")
@@ -24,12 +28,13 @@ def run(
 ) -> None:
     """Run a task now, show its output, and exit with its result."""
     started: list[str] = []
+    screen = Screen()
 
     def take(stream: str, text: str) -> None:
         if stream == "started":
             started.append(text)
         else:
-            relay("stderr" if as_json else stream, text)
+            screen.show("stderr" if as_json else stream, text)
 
     try:
         result = ask(site.state, "run", patience=None, take=take, task=task, when=when)
@@ -40,6 +45,15 @@ def run(
         for id in started:
             note(f"\nRun {id} goes on in the daemon; end it with: nexrun schedule:kill {id}")
         sys.exit(130)
+    except NexrunError as error:
+        if str(error).startswith("there is no task") and _is_in_code(site, crontabs, task):
+            raise NexrunError(
+                f"{quoted(task)} is in the code, but not in the running daemon; "
+                "load it with `nexrun reload`"
+            ) from None
+        raise
+    finally:
+        screen.finish()
     if as_json:
         show_json(result)
     else:
@@ -51,6 +65,15 @@ def run(
     sys.exit(result["exit_code"])
 
 
+def _is_in_code(site: Site, crontabs: list[tuple[str, bool]], task: str) -> bool:
+    with suppress(NexrunError):
+        tasks = site.app(crontabs).tasks
+        from nexrun.operations.reports import pick
+
+        return bool(pick(task, tasks, site.state))
+    return False
+
+
 def _run_here(
     site: Site,
     crontabs: list[tuple[str, bool]],
@@ -60,20 +83,19 @@ def _run_here(
 ) -> Any:
     """As a peer on the ledger that schedules nothing, so that locks and history still hold."""
     app = site.app(crontabs)
-    import gevent
-
     from nexrun.daemon.service import Service
+    from nexrun.daemon.tenancy import own_the_process
     from nexrun.system.logs import log
 
     log.set_level("critical")  # the run's output and result are shown as they are
-    gevent.get_hub().SYSTEM_ERROR = ()
+    own_the_process()
     target = site.target_beside(crontabs)
     service = Service(app, site.state, site.ledger_url, target and str(target), "one-off")
     try:
         tasks = [app.tasks[service.operations.name(task)]]
         service.prepare(tasks)
         service.engine.add(tasks)
-        service.stop_on_signals(0)
+        service.on_signals(0, lambda: service.engine.cancel_runs("its command was interrupted"))
         return service.operations.run(take, task, when)
     finally:
         service.stop(0)

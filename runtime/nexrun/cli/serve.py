@@ -1,10 +1,14 @@
 """`nexrun serve`."""
 
+import os
+from pathlib import Path
+
 import click
 
 from nexrun.cli.parameters import DURATION_OR_ZERO, Parsed, crontab_options
 from nexrun.cli.site import Site
 from nexrun.daemon.options import Options
+from nexrun.errors import NexrunError
 from nexrun.settings import parse_size
 
 
@@ -52,7 +56,17 @@ def serve(
     from nexrun.system.logs import log
 
     log.set_level(log_level)
+    for path, _ in crontabs:
+        if path.startswith(("/dev/fd/", "/dev/stdin", "/proc/self/")) or (
+            os.path.exists(path) and Path(path).is_fifo()
+        ):
+            raise NexrunError(
+                f"the worker needs a real file, which it reads again at each reload, and {path} "
+                "is not one; save the crontab first, as in crontab -l > my.crontab"
+            )
     target = site.target_beside(crontabs)
+    if remark := site.left_out(crontabs):
+        log.info(remark)
     options = Options(
         app=target and str(target),
         state=str(site.state),

@@ -6,8 +6,9 @@ from contextlib import contextmanager
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from nexrun.cli.display import note, stdout_to_stderr
 from nexrun.daemon.options import LEDGER_URL
-from nexrun.daemon.target import Target, locate, require, state_of
+from nexrun.daemon.target import DEFAULT, Target, locate, require, state_of
 from nexrun.errors import NexrunError
 from nexrun.system.state import StateFolder
 
@@ -43,12 +44,22 @@ class Site:
         """Crontabs run by themselves, unless an app is named too."""
         return None if crontabs and self._app is None else require(self.target)
 
+    def left_out(self, crontabs: "Crontabs") -> str | None:
+        """A remark, if the working folder's app gives way to crontabs."""
+        if crontabs and self._app is None and self.target is not None:
+            return f"{DEFAULT} is left out; to have it too, put --app {DEFAULT} before the command"
+        return None
+
     def app(self, crontabs: "Crontabs" = (), optional: bool = False) -> "Registry":
         from nexrun.daemon.loader import load
 
         if self._loaded is None:
             target = self.target if optional and not crontabs else self.target_beside(crontabs)
-            self._loaded = load(target, self.state, crontabs)
+            if remark := self.left_out(crontabs):
+                note(f"Note: {remark}.")
+            _hush_ctrl_c()
+            with stdout_to_stderr():
+                self._loaded = load(target, self.state, crontabs)
         return self._loaded
 
     @cached_property
@@ -74,3 +85,13 @@ class Site:
         with db.transaction(writing or found < len(schema.MIGRATIONS)):
             schema.migrate(db)
             yield Reports(db, self.state)
+
+
+def _hush_ctrl_c() -> None:
+    """gevent would report it as a crash, before handing it on to the command."""
+    from nexrun.daemon.loader import patch
+
+    patch()
+    from gevent.hub import Hub
+
+    Hub.NOT_ERROR = (*Hub.NOT_ERROR, KeyboardInterrupt)
