@@ -75,6 +75,10 @@ table(
 )
 draw(rows, "docs/performance.svg")
 
+aged = daemons.runs(10_000, 1, 100, task="call(job).keep(runs=50)", warm_up=100)
+print("With a full history that is being pruned:", end=" ")
+print("{cpu:.1f} µs for each run, {median:.0f} ms late, {runs:,} runs\n".format(**aged))
+
 small, large = daemons.at_rest(10_000, 60), daemons.at_rest(100_000, 0)
 many = daemons.runs(100_000, 15, 1)
 assert many["runs"] == 100_000, many

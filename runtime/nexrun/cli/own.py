@@ -46,5 +46,5 @@ class _InDaemon(click.Command):
         try:
             sys.exit(ask(self._site.state, "command", patience=None, argv=ctx.meta["nexrun.argv"]))
         except KeyboardInterrupt:
-            note("\nThe command goes on in the daemon, until it ends or next prints.")
+            note("\nThe command goes on in the daemon until it ends.")
             sys.exit(130)

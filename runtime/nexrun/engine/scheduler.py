@@ -14,7 +14,7 @@ BUSY = Cause("the daemon was too busy, or held up")
 
 # All in milliseconds. A slot that is later than its grace falls under the catch-up rule.
 _GRACE, _FLEET_GRACE = 250, 1000
-_LEAD, _LEAD_FOR_EACH, _LONGEST_LEAD = 20, 0.015, 2000
+_LEAD, _LEAD_FOR_EACH, _LONGEST_LEAD = 20, 0.025, 2000
 _BACKLOG = 1500
 _STAGGER = 200
 

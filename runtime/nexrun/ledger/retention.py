@@ -28,6 +28,8 @@ _TOTALS = f"""
     SELECT task, outcome, min(runs.id), min(slot), max(last_slot), sum(count), max(finished),
         max(runs.id)
     FROM v CROSS JOIN runs WHERE runs.id = v.id AND kind <> {FOLDED} GROUP BY task, outcome"""
+_FIRST_GOING = """
+    SELECT task + 0, min(id) FROM runs WHERE outcome = 'running' AND id < ? GROUP BY task + 0"""
 
 
 def task_keys(db: Database, after: int, limit: int) -> list[int]:
@@ -76,6 +78,7 @@ def fold(db: Database, ids: Sequence[int]) -> None:
     totals = db.many("id", _TOTALS, rows)
     db.many("id", "DELETE FROM details WHERE run IN (SELECT id FROM v)", rows)
     db.many("id", f"DELETE FROM runs WHERE id IN (SELECT id FROM v) AND kind <> {FOLDED}", rows)
+    going = dict(db.query(_FIRST_GOING, max(ids, default=0)))
     for task, outcome, id, first, last, count, finished, newest in totals:
         sql = f"""
             DELETE FROM runs WHERE task = ? AND outcome = ? AND kind = {FOLDED}
@@ -91,6 +94,5 @@ def fold(db: Database, ids: Sequence[int]) -> None:
         )
         if outcome == "succeeded":
             # The next search starts here, but never beyond a run that may yet succeed.
-            sql = "SELECT min(id) FROM runs WHERE outcome = 'running' AND task + 0 = ?"
-            limit = min(newest, (db.value(sql, task) or 2**62) - 1)
+            limit = min(newest, going.get(task, 2**62) - 1)
             db.query("UPDATE tasks SET pruned = ? WHERE id = ?", limit, task)
