@@ -78,7 +78,7 @@ def fold(db: Database, ids: Sequence[int]) -> None:
     totals = db.many("id", _TOTALS, rows)
     db.many("id", "DELETE FROM details WHERE run IN (SELECT id FROM v)", rows)
     db.many("id", f"DELETE FROM runs WHERE id IN (SELECT id FROM v) AND kind <> {FOLDED}", rows)
-    going = dict(db.query(_FIRST_GOING, max(ids, default=0)))
+    going: dict[int, int] = dict(db.query(_FIRST_GOING, max(ids, default=0)))
     for task, outcome, id, first, last, count, finished, newest in totals:
         sql = f"""
             DELETE FROM runs WHERE task = ? AND outcome = ? AND kind = {FOLDED}
