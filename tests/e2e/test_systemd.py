@@ -15,6 +15,7 @@ from nexrun.daemon.unit import Unit
 from tests.harness import NEXRUN, ROOT, need, wait_for
 
 SHIPPED = (ROOT / "etc/nexrun.service").read_text()
+OURS = (str(ROOT), sys.prefix, sys.base_prefix)
 AWKWARD = "my 100% $HOME ${USER} 'app'"
 APP = """
     import ctypes
@@ -61,9 +62,13 @@ class Machine:
         return said.strip()
 
     def mount(self, folder, at):
-        self.run("mount", "-t", "tmpfs", "none", Path(*Path(at).parts[:2]))
-        self.run("mkdir", "-p", at)
-        self.run("mount", "--bind", folder, at)
+        """The top folder of `at` is emptied, but for this checkout and its Python."""
+        top = str(Path(*Path(at).parts[:2]))
+        self.run("mount", "--mkdir", "--rbind", top, f"/run/before{top}")
+        self.run("mount", "-t", "tmpfs", "none", top)
+        for path in (path for path in OURS if path.startswith(f"{top}/")):
+            self.run("mount", "--mkdir", "--bind", f"/run/before{path}", path)
+        self.run("mount", "--mkdir", "--bind", folder, at)
 
     def install(self, text):
         (self.units / "nexrun.service").write_text(text)
@@ -91,14 +96,13 @@ def need_namespaces():
 def machine(tmp_path):
     need_namespaces()
     need(os.path.exists("/lib/systemd/systemd"), "systemd")
-    ours = (str(ROOT), sys.prefix, sys.base_prefix)
-    need(not any(p.startswith(("/opt/", "/home/")) for p in ours), "a place outside /opt and /home")
     units, log = tmp_path / "units", tmp_path / "service.log"
     (units / "nexrun.service.d").mkdir(parents=True)
     (units / "nexrun.service").write_text(SHIPPED)
     (units / "nexrun.service.d/test.conf").write_text(
         "[Unit]\nDefaultDependencies=no\n"
         f"[Service]\nStandardOutput=append:{log}\nEnvironmentFile=\nUser=\nProtectHome=read-only\n"
+        f"BindReadOnlyPaths={shlex.join(OURS)}\n"
     )
     machine = Machine(units, log)
     yield machine

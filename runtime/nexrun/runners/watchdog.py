@@ -23,6 +23,7 @@ from nexrun.system.vitals import DEADLINE, HELD_SINCE, HOLDER, KILL, NAME, Vital
 
 _LOOK = 0.05
 _LOOK_AGAIN = 0.0005
+_AT_ONCE = 0.00005
 _LONG_HOLD = 0.25
 _QUIET = 60.0
 _INSIST = 1.0
@@ -37,14 +38,15 @@ class Watchdog:
         self._looks_at = inf
         self._warned: dict[str, float] = {}
         self._reported = 0.0
+        self._looking = False
 
     def start(self) -> None:
-        signal.signal(SignalTimer.number, self._look)
+        signal.signal(SignalTimer.number, self._on_signal)
         signal.siginterrupt(SignalTimer.number, False)
         aio.adapt_asyncio()
         self._tracer = settrace(None)
         settrace(self._make_tracer())
-        Guard.park_soon = lambda: self._look_in(0.00005)
+        Guard.park_soon = lambda: self._look_in(_AT_ONCE)
         os.register_at_fork(after_in_child=lambda: settrace(None))
 
     def stop(self) -> None:
@@ -96,18 +98,27 @@ class Watchdog:
         self._looks_at = time.monotonic() + seconds
         self._timer.set(seconds)
 
-    def _look(self, _: int, frame: FrameType | None) -> None:
+    def _on_signal(self, _: int, frame: FrameType | None) -> None:
         self._looks_at = inf
-        since, now, current = self._vitals.numbers[HELD_SINCE], time.monotonic(), getcurrent()
+        since = self._vitals.numbers[HELD_SINCE]
         if not since or frame is None:
             return
         self._look_in(_LOOK)
-        if current in set_aside:
+        if self._looking:  # the signal has interrupted its own handler
+            return
+        self._looking = True
+        try:
+            if getcurrent() not in set_aside:
+                self._look(frame, since)
+        finally:
+            self._looking = False
+        if getcurrent() in set_aside:
             if is_safe(frame, insist=True):
                 park_forever()
-            self._look_in(0.00005)
-            return
-        run = going_run()
+            self._look_in(_AT_ONCE)
+
+    def _look(self, frame: FrameType, since: float) -> None:
+        run, now = going_run(), time.monotonic()
         if run is not None and Guard.announce is not None:
             Guard.announce(run)  # it may be an asyncio task that the run started
         if now - since > _LONG_HOLD and since != self._reported:
@@ -131,8 +142,8 @@ class Watchdog:
                 cancel(run, KILLED if killed else STOPPED)
             if guard.exhausted and getcurrent() is guard.greenlet:
                 guard.give_up(stack_text(frame))
-                park_forever()
-            raise_in(frame, guard.next_error() if is_victim else gevent.GreenletExit())
+            else:
+                raise_in(frame, guard.next_error() if is_victim else gevent.GreenletExit())
 
     def _warn(self, run: Run | None, frame: FrameType, since: float, now: float) -> None:
         place = users_frames(frame)[0]
