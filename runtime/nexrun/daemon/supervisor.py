@@ -94,7 +94,7 @@ class Supervisor:
 
     def _patience(self) -> float:
         eager = self._options.watch or self._options.max_memory or self._lease or self._awaited
-        waits = [0.5 if eager or self._stopping else 2.5, (self._systemd.watchdog or inf) / 3]
+        waits = [0.5 if eager or self._stopping else 3.0, (self._systemd.watchdog or inf) / 3]
         if self._current is None and self._coming is None and not self._stopping:
             waits.append(max(0.0, self._restart_at - time.monotonic()))
         return min(waits)

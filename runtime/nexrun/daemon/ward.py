@@ -21,7 +21,7 @@ from nexrun.system.vitals import Vitals
 PAST_DEADLINE = 10.0
 """How long a run may hold the loop beyond its deadline before the worker is replaced."""
 WITHOUT_DEADLINE = 600.0
-_BETWEEN_PULSES = 3.0
+_BETWEEN_PULSES = 4.5
 
 
 class Ward:

@@ -19,7 +19,7 @@ from nexrun.system.hostlocks import HostLocks
 from nexrun.system.logs import log
 from nexrun.timers.clock import Clock
 
-_BEAT, _IDLE_BEAT, _IDLE_LOOK = 1.0, 2.5, 30.0
+_BEAT, _IDLE_BEAT, _IDLE_LOOK = 1.0, 4.0, 30.0
 # Runs that another host could double are cancelled this long before the lease ends: even one
 # that has to be set aside is gone by then.
 _FENCE = 5.0

@@ -12,7 +12,7 @@ from nexrun.ledger.values import Account
 from nexrun.system.logs import log
 from nexrun.timers.clock import Clock
 
-_ROUND = 30.0
+_ROUND, _IDLE_ROUND = 30.0, 300.0
 _SWEPT_EACH_ROUND = 200
 _PRUNE_AFTER = 100
 
@@ -64,6 +64,13 @@ class Upkeep:
             check = partial(results.check_overdue, accounts=watched)
             self._journal.post(check, lambda left: self.watch_overdue(max(left, 0.1) + 0.01))
 
+    def _round_is_due(self) -> None:
+        """While nothing is written, only age can call for pruning, and that is in no hurry."""
+        if self._bytes or self._clock.monotonic() > self._next_sweep + _IDLE_ROUND:
+            self._start_round()
+        else:
+            self._timer = self._clock.call_later(_ROUND, self._round_is_due)
+
     def _start_round(self, sweep: bool = True) -> None:
         self._working = True
         self._clock.spawn(self._round, sweep or self._clock.monotonic() > self._next_sweep)
@@ -88,7 +95,7 @@ class Upkeep:
         finally:
             self._working = False
             if self._on:
-                self._timer = self._clock.call_at(self._next_sweep, self._start_round)
+                self._timer = self._clock.call_at(self._next_sweep, self._round_is_due)
 
     def _prune(self) -> None:
         keys, now = [key for key, _ in zip(self._due, range(100), strict=False)], self._clock.wall()

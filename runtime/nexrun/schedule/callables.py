@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping
 from functools import lru_cache, partial
-from types import FunctionType, MethodType
+from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any
 
 from nexrun.text import quoted
@@ -33,11 +33,14 @@ def _is_generator(fn: object) -> bool:
 
 def misfit(fn: Callable[..., object], count: int, keywords: Mapping[str, Any] = {}) -> str | None:
     """Why `fn` cannot be called with `count` positional arguments and these keywords."""
-    if type(fn) is MethodType:
-        fn, count = fn.__func__, count + 1
-    if type(fn) is not FunctionType:
-        return _misfit(fn, count, *keywords)
     # inspect.signature costs more than all the rest of defining a task.
+    if type(fn) is partial:
+        return misfit(fn.func, count + len(fn.args), {**fn.keywords, **keywords})
+    if type(fn) is MethodType:
+        return misfit(fn.__func__, count + 1, keywords)
+    if type(fn) is not FunctionType:
+        shared = isinstance(fn, type | BuiltinFunctionType)
+        return (_misfit_cached if shared else _misfit)(fn, count, *keywords)
     code = fn.__code__
     fits = 0 <= code.co_argcount - count <= len(fn.__defaults__ or ())
     if fits and not keywords and not code.co_kwonlyargcount:

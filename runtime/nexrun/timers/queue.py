@@ -14,7 +14,7 @@ Timer = tuple[float, int, Callable[..., Any], tuple[Any, ...]]
 
 _FINE = 1 / 16
 _COARSE = 16.0
-_UNBUCKETED = _INSERTED_SINGLY = 32
+_SORTED_EARLY = _INSERTED_SINGLY = 32
 _FILE_EVERY = 1024 - 1
 _BATCH = 2000
 _due, _id = itemgetter(0), itemgetter(1)
@@ -89,7 +89,13 @@ class TimerQueue:
         if self._head * 2 >= len(near):
             del near[: self._head]
             self._head = 0
-        return min(near[self._head][0] if near else inf, self._starts[0] if self._starts else inf)
+        starts = self._starts
+        while starts and (not near or starts[0] <= near[self._head][0]):
+            if len(self._buckets[starts[0]]) > _SORTED_EARLY:
+                return starts[0]
+            # Waking only to open a small bucket would cost more than opening it now.
+            self._sort_in(list(self._take_bucket(heappop(starts))))
+        return near[self._head][0] if near else inf
 
     def crowded(self, until: float) -> bool:
         """Whether many timers are due before `until`."""
@@ -115,11 +121,8 @@ class TimerQueue:
         buckets, now = self._buckets, self._now()
         # Ties keep their order only if no timer gets ahead of one that waits in a bucket.
         horizon, far = min([now - now % _FINE + _FINE, *self._starts[:1]]), now + _COARSE
-        few = (
-            len(self.live) <= _UNBUCKETED and not buckets
-        )  # then a bucket would only cost a wake-up
         for timer in timers:
-            if (due := timer[0]) < horizon or few:
+            if (due := timer[0]) < horizon:
                 soon.append(timer)
                 continue
             start = due - due % (_FINE if due < far else _COARSE)
@@ -138,8 +141,11 @@ class TimerQueue:
             self._near[:] = sorted(self._near[self._head :] + timers, key=_due)
             self._head = 0
 
+    def _take_bucket(self, start: float) -> Iterator[Timer]:
+        return filter(None, map(self.live.get, sorted(self._buckets.pop(start))))
+
     def _open(self, start: float) -> None:
-        timers = filter(None, map(self.live.get, sorted(self._buckets.pop(start))))
+        timers = self._take_bucket(start)
         if start % _COARSE:
             self._sort_in(list(timers))
         else:  # it may be a coarse one
