@@ -32,11 +32,11 @@ KINDS = {
 }
 APP = """
 late = []
-last = [time.monotonic()]
+last = []
 def beat():
-    late.append(time.monotonic() - last[0] - 0.002)
-    last[0] = time.monotonic()
-tick(2, beat)
+    late.append(time.monotonic() - last.pop() - 0.002)
+    last.append(time.monotonic())
+app.on_start(lambda: (last.append(time.monotonic()), tick(2, beat)))
 
 @app.command("held", in_daemon=True)
 def held():
