@@ -12,7 +12,7 @@ def tasks(s):
     for number in range({tasks}):
         s.call(int).name(f"task-{{number}}").every(1)
 """
-SECONDS = 10
+WARM_UP, SECONDS = 12, 10
 
 
 def rate(server, daemons, tasks):
@@ -22,8 +22,8 @@ def rate(server, daemons, tasks):
             site = stack.enter_context(temporary_site())
             site.write(APP.format(tasks=tasks))
             site.serve("--ledger", url, "--log-level", "critical", wait=False)
-        first = int(time.time() + 8) * 1000
-        time.sleep(8 + SECONDS + 3)
+        first = int(time.time() + WARM_UP) * 1000
+        time.sleep(WARM_UP + SECONDS + 3)
     sql = f"""SELECT count(*), percentile_cont(0.5) WITHIN GROUP (ORDER BY started - slot)
               FROM nexrun.runs WHERE outcome = 'succeeded'
               AND slot >= {first} AND slot < {first + SECONDS * 1000}"""
@@ -34,5 +34,5 @@ def rate(server, daemons, tasks):
 with Server() as server:
     table(
         ["Slots offered each second", "1 daemon", "2 daemons", "3 daemons"],
-        [(tasks, *(rate(server, n, tasks) for n in (1, 2, 3))) for tasks in (5000, 10_000, 20_000)],
+        [(tasks, *(rate(server, n, tasks) for n in (1, 2, 3))) for tasks in (5000, 20_000, 50_000)],
     )
