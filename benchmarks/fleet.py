@@ -18,15 +18,20 @@ WARM_UP, SECONDS = 12, 10
 def rate(server, daemons, tasks):
     url = server.new_database()
     with ExitStack() as stack:
+        running = []
         for _ in range(daemons):
             site = stack.enter_context(temporary_site())
             site.write(APP.format(tasks=tasks))
-            site.serve("--ledger", url, "--log-level", "critical", wait=False)
+            running.append(site.serve("--ledger", url, "--log-level", "critical", wait=False))
         first = int(time.time() + WARM_UP) * 1000
-        time.sleep(WARM_UP + SECONDS + 3)
+        time.sleep(WARM_UP + SECONDS)
+        for daemon in running:  # a stop writes the results that an overloaded one still holds
+            daemon.process.terminate()
+        for daemon in running:
+            daemon.process.wait()
     sql = f"""SELECT count(*), percentile_cont(0.5) WITHIN GROUP (ORDER BY started - slot)
               FROM nexrun.runs WHERE outcome = 'succeeded'
-              AND slot >= {first} AND slot < {first + SECONDS * 1000}"""
+              AND started >= {first} AND started < {first + SECONDS * 1000}"""
     ((done, late),) = server.sql(sql, url.rpartition("/")[2])
     return f"{done // SECONDS:,} ({late or 0:.0f} ms late)"
 
