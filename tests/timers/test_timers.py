@@ -160,7 +160,12 @@ def test_cleared_timers_are_let_go(clock):
     assert kept < 20_000
 
 
-@pytest.mark.parametrize("patch", ["", "from gevent import monkey; monkey.patch_all()"])
+WITHOUT_TIMERFD = "from nexrun.system import libc; libc.LINUX = False"
+
+
+@pytest.mark.parametrize(
+    "patch", ["", "from gevent import monkey; monkey.patch_all()", WITHOUT_TIMERFD]
+)
 def test_timers_work_in_any_gevent_program_and_let_it_end(patch):
     program = f"""{patch}
 import asyncio, time, gevent

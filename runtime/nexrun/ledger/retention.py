@@ -43,8 +43,8 @@ def expired(db: Database, task: int, now: float) -> list[int]:
         "SELECT keep_runs, keep_days, pruned FROM tasks WHERE id = ?", task
     )[0]
     old = int(now - days * DAY)
-    rows = db.query(_SURPLUS, task, pruned, task, runs)
-    rows += db.query(_AGED, task, old, old, task, old, old, 2**62)
+    rows = db.packed("id", f"({_SURPLUS}) surplus", task, pruned, task, runs)
+    rows += db.packed("id", f"({_AGED}) aged", task, old, old, task, old, old, 2**62)
     return [id for (id,) in rows]
 
 

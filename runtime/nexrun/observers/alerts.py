@@ -78,7 +78,8 @@ class _Alerter(Courier[Event]):
             self.queue.clear()
             title = plural(len(events), "alert")
             body = "\n".join(map(_summary, events[:_LISTED]))
-            body += "\n... and more: see nexrun status" * (len(events) > _LISTED)
+            if len(events) > _LISTED:
+                body += "\n... and more: see nexrun status"
         good = all(each.kind in ("task_recovered", "ledger_up") for each in events)
         title = f"nexrun on {self._host}: {title}"
         notify = partial(self._notify, printable(title), printable(redact(body), "\n"), good)

@@ -25,7 +25,8 @@ def why(reports: Reports, task: str, at: int | None = None) -> Json:
         )
     if at is None:
         lines = reports.history(task, _RECENT)
-        notes += ["No slot has come due yet."] * (not lines)
+        if not lines:
+            notes.append("No slot has come due yet.")
     else:
         keys = queries.keys_of(db, task)
         near = [line for key in keys for line in queries.around(db, key, at)]

@@ -108,7 +108,8 @@ def _check(ms: object, fn: object) -> None:
     if isinstance(ms, bool) or not isinstance(ms, int | float):
         _refuse(TypeError, ms)
     if not 1 <= ms <= _LONGEST:
-        _refuse(ValueError, ms, "; for longer, schedule a task with .once_at()" * (ms > _LONGEST))
+        mend = "; for longer, schedule a task with .once_at()" if ms > _LONGEST else ""
+        _refuse(ValueError, ms, mend)
     if not callable(fn):
         raise TypeError(f"{quoted(fn)} is not callable; pass the function, without calling it")
 
