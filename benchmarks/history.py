@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import closing
 
 from nexrun.ledger.database import connect
-from nexrun.operations.reports import Reports
+from nexrun.operations.ledger_api import LedgerAPI
 from nexrun.operations.why import why
 from nexrun.system.state import StateFolder
 from tests.ledger.books import SECOND, Books, seconds
@@ -28,7 +28,7 @@ def fill(books: Books, outcome: str) -> int:
     return start
 
 
-def questions(start: int) -> dict[str, Callable[[Reports], object]]:
+def questions(start: int) -> dict[str, Callable[[LedgerAPI], object]]:
     return {
         "schedule:history": lambda r: r.history(None, 20),
         "schedule:history --failed": lambda r: r.history(None, 20, True),
@@ -53,7 +53,7 @@ def main(url: str = "") -> None:
             for command, ask in questions(start).items():
                 began = time.perf_counter()
                 with closing(connect(url, state)) as db, db.transaction(writing=False):
-                    ask(Reports(db, state))
+                    ask(LedgerAPI(db, state))
                 print(f"  {command:<34}{(time.perf_counter() - began) * 1000:7.1f} ms")
 
 

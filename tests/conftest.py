@@ -1,9 +1,13 @@
+import signal
 from importlib.util import find_spec
 
 import pytest
 
 from tests.harness import Site, need
 from tests.postgres import Server, binaries
+
+# A shell starts background jobs with SIGINT ignored, and the commands under test would inherit it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture

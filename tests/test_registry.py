@@ -6,7 +6,7 @@ import pytest
 from click.testing import CliRunner
 
 from nexrun import App, NexrunError, ScheduleError
-from nexrun.operations.reports import pick
+from nexrun.operations.ledger_api import pick
 from nexrun.testing import simulate
 
 

@@ -1,6 +1,15 @@
 import pytest
 
-from nexrun.text import did_you_mean, listed, plural, printable, quoted, redact, shorten, storable
+from nexrun.text import (
+    did_you_mean,
+    join_words,
+    plural,
+    printable,
+    quoted,
+    redact,
+    shorten,
+    storable,
+)
 
 
 def test_printable_spells_out_what_a_terminal_would_obey():
@@ -44,7 +53,11 @@ def test_quoted_hides_before_it_cuts():
 
 def test_plural_and_listed():
     assert [plural(count, "run") for count in (0, 1, 1200)] == ["0 runs", "1 run", "1,200 runs"]
-    assert [listed("a"), listed("ab"), listed("abc", "or")] == ["a", "a and b", "a, b or c"]
+    assert [join_words("a"), join_words("ab"), join_words("abc", "or")] == [
+        "a",
+        "a and b",
+        "a, b or c",
+    ]
 
 
 def test_did_you_mean():

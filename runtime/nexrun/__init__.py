@@ -12,8 +12,8 @@ if TYPE_CHECKING:
     from nexrun.engine.events import Event
     from nexrun.errors import NexrunError, ScheduleError
     from nexrun.runners.run import Run, current_run
-    from nexrun.schedule.builder import Schedule
-    from nexrun.schedule.work import Job
+    from nexrun.tasks.builder import Schedule
+    from nexrun.tasks.work import Job
     from nexrun.timers import after, clear, tick
 
 __all__ = [
@@ -38,10 +38,10 @@ _HOMES = {
     "App": "app",
     "Cache": "cache",
     "Event": "engine.events",
-    "Job": "schedule.work",
+    "Job": "tasks.work",
     "NexrunError": "errors",
     "Run": "runners.run",
-    "Schedule": "schedule.builder",
+    "Schedule": "tasks.builder",
     "ScheduleError": "errors",
     "after": "timers",
     "clear": "timers",

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from nexrun.errors import NexrunError
 from nexrun.registry import Registry
-from nexrun.schedule.durations import Duration, parse_duration
+from nexrun.triggers.durations import Duration, parse_duration
 
 if TYPE_CHECKING:
     from nexrun.daemon.service import Service

@@ -8,9 +8,9 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from nexrun.errors import NexrunError
-from nexrun.schedule.durations import Duration, parse_duration
 from nexrun.system.state import StateFolder
 from nexrun.text import quoted
+from nexrun.triggers.durations import Duration, parse_duration
 
 T = TypeVar("T")
 

@@ -7,21 +7,21 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import click
 
-from nexrun.built_in import COMMANDS
 from nexrun.cache import Cache
+from nexrun.command_names import COMMANDS
+from nexrun.config import parse_count, parse_size, setting
 from nexrun.engine.settings import Limits
 from nexrun.errors import NexrunError, ScheduleError
-from nexrun.runners.command import misuse
-from nexrun.schedule.builder import Schedule, caller, collect
-from nexrun.schedule.callables import check_callable, misfit
-from nexrun.schedule.slips import checked_definer
-from nexrun.schedule.task import Task
-from nexrun.schedule.words import parse_http_url
-from nexrun.schedule.work import Command
-from nexrun.schedule.zones import parse_zone
-from nexrun.settings import parse_count, parse_size, setting
+from nexrun.runners.command import usage_error
 from nexrun.system.state import StateFolder, ambient_folder
+from nexrun.tasks.builder import Schedule, caller, collect
+from nexrun.tasks.options import parse_http_url
+from nexrun.tasks.signatures import check_callable, signature_error
+from nexrun.tasks.task import Task
+from nexrun.tasks.usage_errors import checked_definer
+from nexrun.tasks.work import Command
 from nexrun.text import did_you_mean, plural, quoted
+from nexrun.triggers.zones import parse_zone
 
 if TYPE_CHECKING:
     from nexrun.engine.events import Event
@@ -86,7 +86,7 @@ class Registry:
             self.check_commands(tasks)
             self.live.add(tasks)
         elif twin := next((task for task in tasks if task.name in self.tasks), None):
-            raise twin.mistake(
+            raise twin.error(
                 f"the task at {self.tasks[twin.name].origin} has the same name; "
                 "tell them apart with .name()"
             )
@@ -142,10 +142,10 @@ class Registry:
             if type(task.work) is Command:
                 name, argv = task.work.argv[0], task.work.argv
                 if name not in self.commands:
-                    mend = did_you_mean(name, self.commands) or " Define it with @app.command."
-                    raise task.mistake(f"the app has no command {quoted(name)}.{mend}")
-                if problem := misuse(self.commands[name], argv):
-                    raise task.mistake(f"{problem} (see nexrun {name} --help)")
+                    hint = did_you_mean(name, self.commands) or " Define it with @app.command."
+                    raise task.error(f"the app has no command {quoted(name)}.{hint}")
+                if problem := usage_error(self.commands[name], argv):
+                    raise task.error(f"{problem} (see nexrun {name} --help)")
 
     def _cache_clear(self) -> click.Command:
         @click.command("cache:clear")
@@ -172,6 +172,6 @@ def _hook(fn: F, count: int, what: str) -> F:
         check_callable(fn)
     except ValueError as error:
         raise NexrunError(f"{what}: {error}") from None
-    if problem := misfit(fn, count):
+    if problem := signature_error(fn, count):
         raise NexrunError(f"{what} calls its function with {plural(count, 'argument')} ({problem})")
     return fn

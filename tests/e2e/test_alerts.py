@@ -13,8 +13,8 @@ from urllib.parse import parse_qs, urlsplit
 
 import pytest
 
+from nexrun.delivery_queue import finish_deliveries
 from nexrun.engine.events import Events
-from nexrun.observers.courier import finish_deliveries
 from nexrun.observers.pings import Pings
 from nexrun.timers.virtual import VirtualClock
 from tests.harness import wait_for
@@ -253,11 +253,12 @@ def test_dead_and_stalled_receivers_hold_up_nothing_and_no_secret_is_logged(site
         urls = [f"://me:{SECRET}@{address}/{SECRET}" for address in addresses]
         site.write(
             f"""
-            from nexrun.observers import courier, pings
+            from nexrun.observers import pings
 
             # A stalled receiver never lets go, and the others are given up without a pause.
             pings._PATIENCE = 600
-            pings.with_retries = lambda what, attempt, _: courier.with_retries(what, attempt, ())
+            retry = pings.with_retries
+            pings.with_retries = lambda what, attempt, _: retry(what, attempt, ())
 
             @app.schedule
             def tasks(schedule):

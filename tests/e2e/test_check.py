@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 import pytest
 
 from nexrun import App
-from nexrun.schedule.changes import next_changes
+from nexrun.tasks.dst_report import next_changes
 
 
 def change_after(month, chain, zone="Europe/Berlin"):

@@ -10,7 +10,7 @@ import subprocess
 import psutil
 import pytest
 
-from nexrun.system import wire
+from nexrun.system import ipc
 from nexrun.system.state import StateFolder
 from tests.harness import need, wait_for
 
@@ -237,7 +237,7 @@ def test_the_app_is_found_as_a_file_or_a_module_and_the_state_agrees(site, tmp_p
     assert site.run("--version").stdout.startswith("nexrun 0.")
 
 
-@pytest.mark.parametrize("name", [wire.CONTROL, wire.SUPERVISOR])
+@pytest.mark.parametrize("name", [ipc.CONTROL, ipc.SUPERVISOR])
 def test_malformed_control_messages_get_clean_refusals(site, name):
     daemon, rng = site.serve(), random.Random(1)
     values = [
@@ -264,7 +264,7 @@ def test_malformed_control_messages_get_clean_refusals(site, name):
         op = rng.choice(["status", "run", "kill", "command", "tasks", "timers", "dashboard", "x"])
         requests.append(json.dumps({"op": op, **fields}).encode()[: rng.choice([4000, 4000, 20])])
     for request in requests:
-        with wire.connect(StateFolder(str(site.state)), name, 30) as connection:
+        with ipc.connect(StateFolder(str(site.state)), name, 30) as connection:
             connection.sendall(request + b"\n")
             connection.shutdown(socket.SHUT_WR)
             assert json.loads(connection.makefile("rb").readlines()[-1]).keys() <= {

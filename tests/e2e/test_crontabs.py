@@ -83,9 +83,9 @@ CRON_TZ=Asia/Tokyo
 def test_reboot_lines_run_once_for_each_boot_and_a_reload_reads_edits(site):
     site.write(f"""
         from pathlib import Path
-        from nexrun.schedule import crontab
+        from nexrun.crontab import reader
 
-        crontab._BOOT_ID = Path({str(site.folder / "boot")!r})
+        reader._BOOT_ID = Path({str(site.folder / "boot")!r})
         app.schedule(lambda schedule: schedule.crontab("crontab"))
     """)
     (site.folder / "boot").write_text("first")

@@ -83,7 +83,7 @@ def tasks(s):
     assert sorted(site.notes()) == sorted(kinds)
     assert "in spins" in daemon.finished("spins")["exception"]
     held = daemon.wait_for_log("the loop is held", task="spins")
-    assert held["at"].startswith(f"{site.folder}/app.py:") and ".isolated()" in held["mend"]
+    assert held["at"].startswith(f"{site.folder}/app.py:") and ".isolated()" in held["hint"]
 
 
 STUBBORN = """

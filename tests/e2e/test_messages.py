@@ -9,9 +9,9 @@ import pytest
 from click.testing import CliRunner
 
 from nexrun.cli.display import table
+from nexrun.cli.live_output import Screen
 from nexrun.cli.root import nexrun
-from nexrun.cli.screen import Screen
-from nexrun.schedule.crontab_syntax import cuts_date_format, split_input
+from nexrun.crontab.syntax import cuts_date_format, split_input
 from tests.harness import need
 
 
@@ -106,7 +106,7 @@ def test_serve_needs_a_real_crontab(site):
 def test_a_runs_output_is_made_safe_only_for_a_terminal(monkeypatch, terminal):
     shown, output = [], "\x1b[2J db://ann:hunter2@host\r\nGET /?token=abc"
     monkeypatch.setattr(os, "isatty", lambda _: terminal)
-    monkeypatch.setattr("nexrun.cli.screen.relay", lambda _, text: shown.append(text))
+    monkeypatch.setattr("nexrun.cli.live_output.relay", lambda _, text: shown.append(text))
     screen = Screen()
     for piece in output:  # wherever it is split
         screen.show("stdout", piece)

@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from nexrun.daemon.unit import Unit
+from nexrun.daemon.systemd_unit import Unit
 from tests.harness import NEXRUN, ROOT, need, wait_for
 
 SHIPPED = (ROOT / "etc/nexrun.service").read_text()

@@ -6,9 +6,9 @@ from itertools import count
 
 from nexrun import App
 from nexrun.ledger import queries
-from nexrun.ledger.accounts import fingerprint
 from nexrun.ledger.batch import Batch
-from nexrun.ledger.values import FOLDED, MANUAL, NOBODY, Account, Claim, Peer, Record
+from nexrun.ledger.models import MANUAL, NOBODY, SUMMARY, Claim, Node, RunRecord, TaskState
+from nexrun.ledger.registration import fingerprint
 from nexrun.timers.virtual import VirtualClock
 
 SECOND, HOUR, DAY = 1000, 3_600_000, 86_400_000
@@ -30,14 +30,14 @@ def slots_in(lines, trigger):
     """How often each slot is accounted for. A row's count must match its range."""
     found = Counter()
     for line in lines:
-        if line.kind not in (MANUAL, FOLDED):
+        if line.kind not in (MANUAL, SUMMARY):
             slots = list(trigger.slots(line.slot - 1, line.last_slot))
             assert len(slots) == line.count, line
             found.update(slots)
     return found
 
 
-class Printing(Record):
+class Printing(RunRecord):
     output = ""
 
     def captured(self):
@@ -51,7 +51,7 @@ class Books:
         self.db = db
         self.now = int(time.time()) * SECOND
         self.clock = VirtualClock(self.now)
-        self.me = Peer(next(_daemons), host, host, 1, "serve", self.now)
+        self.me = Node(next(_daemons), host, host, 1, "serve", self.now)
         self.write(joining=True)
 
     def write(self, **parts):
@@ -61,7 +61,7 @@ class Books:
         return batch
 
     def call(self, fn, *args):
-        return self.write(calls=[lambda posting: fn(posting, *args)]).answers[0]
+        return self.write(calls=[lambda tx: fn(tx, *args)]).answers[0]
 
     def read(self, fn, *args):
         with self.db.transaction(writing=False):
@@ -73,7 +73,7 @@ class Books:
 
     def account(self, cursor, words=lambda task: task.every_second(), name="task", scope=""):
         task = task_of(words, name)
-        return Account(task, scope, fingerprint(task.trigger), cursor)
+        return TaskState(task, scope, fingerprint(task.trigger), cursor)
 
     def enrol(self, *args, **options):
         account = self.account(*args, **options)

@@ -17,7 +17,7 @@ def connections(request, state):
     made = []
 
     def make():
-        made.append(connect(url, state, patience=30))
+        made.append(connect(url, state, timeout=30))
         return made[-1]
 
     yield make

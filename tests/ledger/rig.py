@@ -8,12 +8,12 @@ from itertools import count
 
 from nexrun import App, current_run
 from nexrun.engine.engine import Engine
-from nexrun.ledger import blind, peers, queries
+from nexrun.ledger import blind, nodes, queries
 from nexrun.ledger.database import LedgerError
 from nexrun.ledger.journal import Journal
 from nexrun.ledger.mark import Mark
+from nexrun.ledger.models import Node
 from nexrun.ledger.sqlite import SQLite
-from nexrun.ledger.values import Peer
 from nexrun.runners.isolated import Isolation
 from nexrun.system.state import StateFolder
 from nexrun.timers.virtual import VirtualClock
@@ -105,8 +105,8 @@ class Daemon:
         self.line = Line(rig)
         self.line.fault = fault
         clock, locks = rig.clock, Locks(rig.locks[host], self)
-        me = Peer(next(rig.ids), host, host, 0, "serve", int(clock.wall()))
-        locks.take(peers.life_lock(me.id))
+        me = Node(next(rig.ids), host, host, 0, "serve", int(clock.wall()))
+        locks.take(nodes.life_lock(me.id))
         rig.monkeypatch.setattr(blind, "Lane", partial(SlowLane, self))
         self.mark = Mark(StateFolder(str(rig.folder / host)))
         lanes = [(self.line, SlowLane(self)) for _ in range(2)]

@@ -209,7 +209,7 @@ def test_each_slot_is_accounted_for_once_under_stalls_steps_and_outages(words, s
             furthest = max(furthest, sim.clock.wall())
         sim.clock.step(furthest + HOUR - sim.clock.wall())
         sim.advance("10m")
-        lines, now = sim.lines(), int(sim.clock.wall())
+        lines, now = sim.rows(), int(sim.clock.wall())
         assert slots_in(lines, sim.trigger) == Counter(sim.trigger.slots(first, now))
         ran = [line.slot for line in lines if line.outcome not in ("missed", "skipped")]
         assert sorted(sim.started) == sorted(ran)

@@ -2,18 +2,18 @@ from concurrent.futures import ThreadPoolExecutor
 
 from nexrun.ledger import queries
 from nexrun.ledger.database import connect
-from nexrun.ledger.values import MANUAL, NOBODY, Cause, Claim, Record
+from nexrun.ledger.models import MANUAL, NOBODY, Claim, MissReason, RunRecord
 from tests.ledger.books import DAY, HOUR, SECOND, YEAR, Books, seconds, slots_in
 
 
 def statements_of(books, fn):
-    """How many statements `fn` sends, with `many` as one."""
+    """How many statements `fn` sends, with `execute_with_rows` as one."""
     sent, db = [], books.db
-    query, many = db.query, db.many
+    query, execute_with_rows = db.query, db.execute_with_rows
     db.query = lambda *args: sent.append(args) or query(*args)
-    db.many = lambda *args: sent.append(args) or many(*args)
+    db.execute_with_rows = lambda *args: sent.append(args) or execute_with_rows(*args)
     fn()
-    del db.query, db.many
+    del db.query, db.execute_with_rows
     return len(sent)
 
 
@@ -57,10 +57,10 @@ def test_a_backlog_takes_no_more_statements_than_a_few_slots(books, t0):
     """After an outage it must be written within one turn, however long the outage was."""
     account = books.enrol(t0)
     few = statements_of(books, lambda: books.run(account, seconds(t0, 1, 4), "skipped", "paused"))
-    many = statements_of(
+    execute_with_rows = statements_of(
         books, lambda: books.run(account, seconds(t0, 4, 999), "skipped", "paused")
     )
-    assert many == few
+    assert execute_with_rows == few
     assert books.summary(t0) == [("skipped", 1, 998)]
 
 
@@ -71,7 +71,7 @@ def test_many_tasks_in_one_claim(books, t0):
     accounts = [books.account(t0, words(index), f"task {index}") for index in range(70)]
     books.write(enrolling=accounts)
     books.claim(accounts[3], t0 + SECOND)
-    records = [Record(account, t0 + SECOND) for account in accounts]
+    records = [RunRecord(account, t0 + SECOND) for account in accounts]
     books.write(claims=[Claim(records, t0, NOBODY, None)])
     assert [record.account for record in records if not record.id] == [accounts[3]]
     assert len({line.task for line in books.lines()}) == len(books.lines()) == 70
@@ -80,7 +80,7 @@ def test_many_tasks_in_one_claim(books, t0):
 def test_many_gaps_in_one_claim_leave_every_cursor_at_its_slot(books, t0):
     accounts = [books.account(t0, name=f"task {index}") for index in range(250)]
     books.write(enrolling=accounts)
-    records = [Record(account, t0 + 5 * SECOND) for account in accounts]
+    records = [RunRecord(account, t0 + 5 * SECOND) for account in accounts]
     books.write(claims=[Claim(records, t0 + 4 * SECOND, NOBODY, None)])
     assert sorted(books.summary(t0)) == [("missed", 1, 4)] * 250 + [("running", 5, 1)] * 250
     assert {cursor for _, cursor, _ in books.write(enrolling=accounts).enrolled} == {
@@ -90,7 +90,7 @@ def test_many_gaps_in_one_claim_leave_every_cursor_at_its_slot(books, t0):
 
 def test_a_gap_of_a_year_is_one_row(books):
     start = books.now - YEAR
-    books.claim(books.enrol(start), books.now, Cause("a holiday"))
+    books.claim(books.enrol(start), books.now, MissReason("a holiday"))
     missed, run = books.lines()
     assert (missed.slot, missed.last_slot) == (start + SECOND, books.now - SECOND)
     assert (missed.count, missed.reason, missed.attempt) == (365 * 86400 - 1, "a holiday", 0)

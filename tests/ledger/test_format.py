@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 from nexrun.errors import NexrunError
-from nexrun.ledger import orders, queries, schema
-from nexrun.ledger.accounts import fingerprint
-from nexrun.ledger.database import LedgerError, Refused, Unreadable, connect
+from nexrun.ledger import controls, queries, schema
+from nexrun.ledger.database import LedgerAccessError, LedgerError, LedgerFormatError, connect
+from nexrun.ledger.registration import fingerprint
 from tests.harness import need
 from tests.ledger.books import SECOND, Books, task_of
 from tests.postgres import PASSWORD, Cable
@@ -47,7 +47,7 @@ def test_a_ledger_of_format_1_stays_readable(state):
             *(("succeeded", 1, 2), ("succeeded", 3, 1), ("missed", 4, 2), ("failed", 6, 1))
         ]
         assert books.read(queries.details, books.lines()[-1].id).output == "hello\n"
-        assert books.read(orders.pauses)["task"].reason == "vendor down"
+        assert books.read(controls.pauses)["task"].reason == "vendor down"
         account = books.enrol(t0 + 10 * SECOND)
         assert account.cursor == t0 + 6 * SECOND
         assert books.claim(account, t0 + 7 * SECOND).id == 6
@@ -75,7 +75,7 @@ def test_a_newer_format_is_neither_joined_nor_written_to(books, connections, t0)
     account = books.enrol(t0)
     books.change(lambda db: db.query("UPDATE meta SET format = 99"))
     for attempt in (lambda: Books(connections()), lambda: books.claim(account, t0 + SECOND)):
-        with pytest.raises(Unreadable, match=r"format 99.*upgrade nexrun"):
+        with pytest.raises(LedgerFormatError, match=r"format 99.*upgrade nexrun"):
             attempt()
     assert books.lines() == []
 
@@ -92,7 +92,7 @@ def test_a_commit_reaches_the_disk_before_it_is_confirmed(books):
 def test_owning_the_schema_is_right_enough(postgres):
     url = postgres.new_database(owner="admin")
     with closing(connect(url, None)) as db:
-        with pytest.raises(Refused, match="permission denied"):
+        with pytest.raises(LedgerAccessError, match="permission denied"):
             Books(db)
         postgres.sql("CREATE SCHEMA nexrun AUTHORIZATION nexrun", url.rpartition("/")[2])
         assert Books(db).claim(Books(db).enrol(0), SECOND)
@@ -101,7 +101,7 @@ def test_owning_the_schema_is_right_enough(postgres):
 def test_a_database_that_cannot_hold_all_text_is_refused(postgres, postgres_url):
     name = postgres_url.rpartition("/")[2]
     postgres.sql(f"CREATE DATABASE {name}_old OWNER nexrun TEMPLATE template0 ENCODING 'LATIN1'")
-    with pytest.raises(Refused, match="ENCODING 'UTF8'"):
+    with pytest.raises(LedgerAccessError, match="ENCODING 'UTF8'"):
         Books(connect(f"{postgres_url}_old", None))
 
 

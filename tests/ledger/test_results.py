@@ -1,8 +1,8 @@
 import pytest
 
-from nexrun.ledger import orders, peers, queries, results
-from nexrun.ledger.values import MANUAL, Pause, Record
-from nexrun.operations.reports import NotFound, Reports
+from nexrun.ledger import controls, nodes, queries, results
+from nexrun.ledger.models import MANUAL, Pause, RunRecord
+from nexrun.operations.ledger_api import LedgerAPI, NotFound
 from nexrun.operations.why import why
 from tests.ledger.books import DAY, HOUR, SECOND, seconds
 
@@ -27,7 +27,7 @@ def test_output_shows_while_the_run_goes_on(books, t0):
     record = books.claim(books.enrol(t0), t0 + SECOND)
     record.output = "half way"
     books.write(progress={record: None})
-    assert [line.id for line in books.read(queries.going)] == [record.id]
+    assert [line.id for line in books.read(queries.running)] == [record.id]
     assert books.read(queries.details, record.id).output == "half way"
 
 
@@ -51,7 +51,7 @@ def test_a_task_is_overdue_once_its_last_success_is_too_old(books, t0):
         return account
 
     accounts = [enrol("late", "23h"), enrol("fine", "25h")]
-    batch = books.write(calls=[lambda posting: results.check_overdue(posting, accounts)])
+    batch = books.write(calls=[lambda tx: results.check_overdue(tx, accounts)])
     assert [(trouble.kind, trouble.task) for trouble in batch.troubles] == [("overdue", "late")]
     assert 3000 < batch.answers[0] <= 3602
 
@@ -64,17 +64,17 @@ def test_a_lock_lasts_until_its_run_is_recorded(books, rival, t0):
     assert rival.write(locks=[("db", second.id)]).holders == {"db": first.id}
     books.write(results=[books.end(first)])
     if not books.db.shared:  # where host locks do the work, a result costs no such statement
-        books.call(peers.release_lock, "db", first.id)
+        books.call(nodes.release_lock, "db", first.id)
     assert rival.write(locks=[("db", second.id)]).holders == {"db": second.id}
 
 
 def test_burying_frees_locks_and_interrupts_runs(books, rival, t0):
     record = books.claim(books.enrol(t0), t0 + SECOND)
     books.write(locks=[("db", record.id)])
-    assert rival.call(peers.bury, books.me, lambda *_: None) == []
-    assert [(r.outcome, r.reason) for r in books.lines()] == [("interrupted", peers.DIED)]
+    assert rival.call(nodes.recover_dead_node, books.me, lambda *_: None) == []
+    assert [(r.outcome, r.reason) for r in books.lines()] == [("interrupted", nodes.DIED)]
     assert rival.write(locks=[("db", 99)]).holders == {"db": 99}
-    assert [peer.host for peer in rival.read(peers.listed_as_up)] == ["two"]
+    assert [peer.host for peer in rival.read(nodes.not_stopped)] == ["two"]
 
     assert books.write(results=[books.end(record)]).taken_for_dead  # it was only frozen
     assert [(r.outcome, r.reason) for r in books.lines()] == [("succeeded", None)]
@@ -83,7 +83,9 @@ def test_burying_frees_locks_and_interrupts_runs(books, rival, t0):
 
 def test_a_run_that_was_taken_over_ignores_its_first_host(books, rival, t0):
     record, account = books.claim(books.enrol(t0), t0 + SECOND), rival.enrol(t0)
-    [taken] = rival.call(peers.bury, books.me, lambda _, slot, __: Record(account, slot))
+    [taken] = rival.call(
+        nodes.recover_dead_node, books.me, lambda _, slot, __: RunRecord(account, slot)
+    )
     assert (taken.id, taken.attempt, taken.attempts[0]["outcome"]) == (record.id, 2, "interrupted")
     books.write(results=[books.end(record, "failed", "late", output="stale")])
     assert [(r.outcome, r.host, r.attempt) for r in books.lines()] == [("running", "two", 2)]
@@ -96,7 +98,9 @@ def test_runs_from_a_commit_whose_answer_was_lost_are_interrupted(books, rival, 
     books.claim(mine, t0 + 2 * SECOND)
     lost = books.write(
         claims=[books.asking(mine, t0 + 3 * SECOND)],
-        calls=[lambda posting: peers.bury(posting, rival.me, lambda _, s, __: Record(mine, s))],
+        calls=[
+            lambda tx: nodes.recover_dead_node(tx, rival.me, lambda _, s, __: RunRecord(mine, s))
+        ],
     )
     books.write(doubted=lost.taken)
     assert [line.outcome for line in books.lines()] == ["interrupted", "running", "interrupted"]
@@ -105,20 +109,20 @@ def test_runs_from_a_commit_whose_answer_was_lost_are_interrupted(books, rival, 
 def test_a_pause_reaches_every_daemon_with_its_next_write(books, rival):
     version = rival.write().pauses_version
     assert rival.write(pauses_version=version).pauses is None
-    books.change(orders.pause, order := Pause("task", books.now, None, "vendor down"))
+    books.change(controls.pause, order := Pause("task", books.now, None, "vendor down"))
     assert rival.write(pauses_version=version).pauses == {"task": order}
-    assert books.change(orders.resume, "task") and not books.change(orders.resume, "task")
+    assert books.change(controls.resume, "task") and not books.change(controls.resume, "task")
     assert rival.write(pauses_version=version).pauses == {}
 
 
 def test_a_kill_reaches_only_the_daemon_of_the_run(books, rival, t0):
     record = books.claim(books.enrol(t0), t0 + SECOND)
-    rival.change(orders.order_kill, record.id, "enough")
-    assert rival.read(orders.kills_for, rival.me.id) == []
-    assert books.read(orders.kills_for, books.me.id) == [(record.id, "enough")]
-    books.call(orders.confirm_kill, record.id, "line 3")
-    assert books.read(orders.kills_for, books.me.id) == []
-    assert rival.read(orders.stack_of_killed, record.id) == "line 3"
+    rival.change(controls.order_kill, record.id, "enough")
+    assert rival.read(controls.kills_for, rival.me.id) == []
+    assert books.read(controls.kills_for, books.me.id) == [(record.id, "enough")]
+    books.call(controls.confirm_kill, record.id, "line 3")
+    assert books.read(controls.kills_for, books.me.id) == []
+    assert rival.read(controls.stack_of_killed, record.id) == "line 3"
 
 
 @pytest.fixture
@@ -129,7 +133,7 @@ def ask(books, state, t0):
     books.run(other, [t0 + SECOND], "failed", "other's")
     books.run(report, [t0 + 3 * SECOND], "failed", "boom", output="hello")
     books.run(report, seconds(t0, 7, 9), "skipped", "run 812 was still going")
-    return lambda fn: books.read(lambda db: fn(Reports(db, state, books.me.id)))
+    return lambda fn: books.read(lambda db: fn(LedgerAPI(db, state, books.me.id)))
 
 
 def test_history_filters(ask, t0):

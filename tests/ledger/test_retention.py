@@ -4,8 +4,8 @@ from nexrun.engine.upkeep import Upkeep
 from nexrun.ledger import queries, retention
 from nexrun.ledger.journal import Journal
 from nexrun.ledger.lane import InlineLane
-from nexrun.ledger.values import FOLDED
-from nexrun.operations.reports import Reports
+from nexrun.ledger.models import SUMMARY
+from nexrun.operations.ledger_api import LedgerAPI
 from nexrun.operations.why import why
 from tests.ledger.books import DAY, HOUR, SECOND, YEAR, seconds
 
@@ -78,8 +78,8 @@ def test_two_hosts_that_prune_the_same_runs_count_them_once(books, t0):
     account = books.enrol(t0, keeping(runs=1))
     books.run(account, seconds(t0, 1, 6))
     ids = books.read(retention.expired, account.key, books.now)
-    books.change(retention.fold, ids)
-    books.change(retention.fold, ids)
+    books.change(retention.summarize, ids)
+    books.change(retention.summarize, ids)
     assert books.summary(t0) == [("succeeded", 1, 4), ("succeeded", 5, 1)]
 
 
@@ -91,7 +91,7 @@ def test_at_the_cap_the_largest_task_gives_way(books, t0):
     tidy(books, size=1_000_000)
     assert len(books.lines(small)) == 20
     folded, *kept = books.lines(large)
-    assert folded.kind == FOLDED and folded.count + len(kept) == 40 and 10 < len(kept) < 20
+    assert folded.kind == SUMMARY and folded.count + len(kept) == 40 and 10 < len(kept) < 20
     assert books.db.shared or books.read(lambda db: db.size()) < 1_000_000
 
 
@@ -99,7 +99,9 @@ def test_pruning_while_the_clock_is_ahead_does_not_silence_the_schedule(books):
     account = books.enrol(books.now - 3 * SECOND, keeping(runs=1))
     books.run(account, seconds(books.now, -2, 0))
     books.run(account, seconds(books.now + YEAR, 0, 3))
-    books.change(retention.fold, books.read(retention.expired, account.key, books.now + 2 * YEAR))
+    books.change(
+        retention.summarize, books.read(retention.expired, account.key, books.now + 2 * YEAR)
+    )
     account = books.enrol(books.now, keeping(runs=1))
     assert books.claim(account, books.now + HOUR)
     assert not books.claim(account, books.now + YEAR)
@@ -112,5 +114,5 @@ def test_why_says_that_a_slot_was_pruned(books, state, t0):
     tidy(books)
     for second, words in ((2, "failed"), (3, "(2 slots) succeeded: older runs, pruned")):
         at = t0 + second * SECOND
-        [slot] = books.read(lambda db, at=at: why(Reports(db, state), "task", at))["slots"]
+        [slot] = books.read(lambda db, at=at: why(LedgerAPI(db, state), "task", at))["slots"]
         assert words in slot["text"]

@@ -3,7 +3,7 @@ from datetime import UTC
 import pytest
 
 from nexrun import ScheduleError
-from nexrun.schedule.builder import collect
+from nexrun.tasks.builder import collect
 
 
 @pytest.fixture

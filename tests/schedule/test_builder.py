@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 from nexrun import Job
-from nexrun.schedule.builder import collect
-from nexrun.schedule.task import Filter, Hook, Lock, Policy, Retry
-from nexrun.schedule.work import Call, Command, Shell
+from nexrun.tasks.builder import collect
+from nexrun.tasks.task import Filter, Hook, Lock, Policy, Retry
+from nexrun.tasks.work import Call, Command, Shell
 
 
 def plain():

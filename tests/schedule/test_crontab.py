@@ -9,11 +9,11 @@ from itertools import permutations
 import pytest
 
 from nexrun import ScheduleError
-from nexrun.schedule import crontab
-from nexrun.schedule.builder import collect
-from nexrun.schedule.crontab import read_crontabs
-from nexrun.schedule.triggers import AtStart
-from nexrun.schedule.work import Mail, Shell
+from nexrun.crontab import reader
+from nexrun.crontab.reader import read_crontabs
+from nexrun.tasks.builder import collect
+from nexrun.tasks.work import Mail, Shell
+from nexrun.triggers.trigger import AtStart
 
 SAMPLE = """\
 # m h dom mon dow command
@@ -151,7 +151,7 @@ def test_a_user_id_without_an_account(read, monkeypatch, tmp_path):
 
 
 def test_reboot_is_tied_to_the_boot(read, file, build, monkeypatch, tmp_path):
-    monkeypatch.setattr(crontab, "_BOOT_ID", tmp_path / "boot_id")
+    monkeypatch.setattr(reader, "_BOOT_ID", tmp_path / "boot_id")
     assert read("@reboot warm")[0].frequency.start == AtStart()
     (tmp_path / "boot_id").write_text("abc\n")
     task = build(lambda schedule: schedule.crontab(file).spread("5m"))

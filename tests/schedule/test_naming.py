@@ -6,8 +6,8 @@ from functools import partial
 import pytest
 
 from nexrun import Job
-from nexrun.schedule.builder import collect
-from nexrun.schedule.naming import name_of_text
+from nexrun.tasks.builder import collect
+from nexrun.tasks.naming import name_of_text
 
 
 def report(kind=None):

@@ -10,12 +10,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nexrun import ScheduleError
-from nexrun.schedule.builder import collect
-from nexrun.schedule.cron import parse_cron
-from nexrun.schedule.durations import brief, parse_duration
-from nexrun.schedule.english import describe
-from nexrun.schedule.times import clock_text, iso, parse_moment, parse_relative, parse_time
-from nexrun.schedule.zones import parse_zone, stored_zone
+from nexrun.tasks.builder import collect
+from nexrun.triggers.cron import parse_cron
+from nexrun.triggers.describe import describe
+from nexrun.triggers.durations import format_duration, parse_duration
+from nexrun.triggers.times import clock_text, iso, parse_moment, parse_relative, parse_time
+from nexrun.triggers.zones import parse_zone, stored_zone
 
 BERLIN = ZoneInfo("Europe/Berlin")
 NOW = int(datetime(2027, 1, 4, 12, tzinfo=BERLIN).timestamp()) * 1000
@@ -45,7 +45,9 @@ def test_not_durations(value):
 
 
 def test_brief():
-    found = [brief(seconds) for seconds in (0.0004, 0.25, 0.9999, 1.5, 59.99, 7500, 90000)]
+    found = [
+        format_duration(seconds) for seconds in (0.0004, 0.25, 0.9999, 1.5, 59.99, 7500, 90000)
+    ]
     assert found == ["0.4ms", "250ms", "1s", "1.5s", "1m", "2h5m", "1d1h"]
 
 

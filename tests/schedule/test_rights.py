@@ -7,8 +7,8 @@ from datetime import UTC
 import pytest
 
 from nexrun import ScheduleError
-from nexrun.schedule.builder import collect
-from nexrun.schedule.rights import check_rights
+from nexrun.crontab.permissions import check_rights
+from nexrun.tasks.builder import collect
 
 UIDS = {"root": 0, "ann": 1000, "bob": 1001}
 

@@ -9,8 +9,8 @@ from zoneinfo import ZoneInfo
 import pytest
 
 from nexrun import Schedule, ScheduleError
-from nexrun.schedule.builder import collect
-from nexrun.schedule.zones import next_change
+from nexrun.tasks.builder import collect
+from nexrun.triggers.zones import next_change
 
 MINUTE = timedelta(minutes=1)
 # A day on which the zone's clocks change.

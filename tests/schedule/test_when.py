@@ -11,10 +11,10 @@ from zoneinfo import ZoneInfo
 import pytest
 
 from nexrun import Schedule
-from nexrun.schedule.builder import collect
-from nexrun.schedule.english import describe
-from nexrun.schedule.triggers import AtStart
-from nexrun.schedule.when import WhenWords
+from nexrun.tasks.builder import collect
+from nexrun.tasks.frequencies import FrequencyOptions
+from nexrun.triggers.describe import describe
+from nexrun.triggers.trigger import AtStart
 
 MONDAY = datetime(2027, 1, 4, tzinfo=UTC)
 PythonDay = IntEnum("PythonDay", {"MONDAY": 0})
@@ -109,7 +109,7 @@ def chained(schedule, chain):
 
 def test_every_frequency_word_is_covered():
     covered = {chain.partition("(")[0] for chain in SLOTS} | set(STEPS)
-    assert covered == {word for word in vars(WhenWords) if not word.startswith("_")}
+    assert covered == {word for word in vars(FrequencyOptions) if not word.startswith("_")}
 
 
 @pytest.mark.parametrize(("word", "seconds"), STEPS.items())

@@ -7,7 +7,7 @@ import tracemalloc
 import pytest
 
 from nexrun import after, clear, tick, timers
-from nexrun.timers.registry import Timers
+from nexrun.timers.user_timers import Timers
 from nexrun.timers.virtual import VirtualClock
 
 

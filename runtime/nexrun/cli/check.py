@@ -8,34 +8,34 @@ from typing import TYPE_CHECKING
 
 import click
 
-from nexrun.cli.display import json_option, say, show_json
+from nexrun.cli.context import CliContext, NoLedger
+from nexrun.cli.display import echo, json_option, show_json
 from nexrun.cli.parameters import crontab_options
-from nexrun.cli.site import NoLedger, Site
 from nexrun.errors import NexrunError
 from nexrun.text import plural
 
 if TYPE_CHECKING:
-    from nexrun.schedule.task import Task
+    from nexrun.tasks.task import Task
 
 
 @click.command()
 @crontab_options
 @json_option
 @click.pass_obj
-def check(site: Site, crontabs: list[tuple[str, bool]], as_json: bool) -> None:
+def check(context: CliContext, crontabs: list[tuple[str, bool]], as_json: bool) -> None:
     """Load and validate the app, and say what the next clock change does to it."""
-    app = site.app(crontabs)
+    app = context.app(crontabs)
     from nexrun.engine.checks import check_tasks
     from nexrun.ledger.database import is_postgres
     from nexrun.observers.alerts import receivers
     from nexrun.runners.isolated import Isolation
-    from nexrun.schedule.changes import next_changes
+    from nexrun.tasks.dst_report import next_changes
 
     tasks = list(app.tasks.values())
-    isolation = Isolation(str(site.target), str(site.state), app.tasks)
-    check_tasks(tasks, isolation, is_postgres(site.ledger_url))
+    isolation = Isolation(str(context.target), str(context.state), app.tasks)
+    check_tasks(tasks, isolation, is_postgres(context.ledger_url))
     receivers(app.alerts)
-    warnings = [*_unmailed(tasks), *_cut_dates(tasks), *_vanished(site, tasks)]
+    warnings = [*_unmailed(tasks), *_cut_dates(tasks), *_missing_tasks(context, tasks)]
     if not tasks:
         hint = "no crontab line is a job" if crontabs else "@app.schedule may be missing"
         warnings.append(f"there are no tasks: {hint}")
@@ -44,17 +44,17 @@ def check(site: Site, crontabs: list[tuple[str, bool]], as_json: bool) -> None:
         found = [change._asdict() for change in changes]
         show_json({"tasks": len(tasks), "warnings": warnings, "clock_changes": found})
         return
-    say(f"OK: {plural(len(tasks), 'task')}, {plural(len(app.commands), 'command')}.")
+    echo(f"OK: {plural(len(tasks), 'task')}, {plural(len(app.commands), 'command')}.")
     for warning in warnings:
-        say(f"Warning: {warning}.")
+        echo(f"Warning: {warning}.")
     for change in changes:
-        say(f"\n{change.text}{':' if change.effects else '. No task is affected.'}")
+        echo(f"\n{change.text}{':' if change.effects else '. No task is affected.'}")
         for name, effect in islice(change.effects.items(), 30):
-            say(f"  {name}: {effect}")
+            echo(f"  {name}: {effect}")
         if len(change.effects) > 30:
-            say(f"  ... and {len(change.effects) - 30:,} more: see --json")
+            echo(f"  ... and {len(change.effects) - 30:,} more: see --json")
     if tasks and not changes:
-        say("No clock change is coming in the tasks' time zones.")
+        echo("No clock change is coming in the tasks' time zones.")
 
 
 def _unmailed(tasks: "Iterable[Task]") -> list[str]:
@@ -69,8 +69,8 @@ def _unmailed(tasks: "Iterable[Task]") -> list[str]:
 
 
 def _cut_dates(tasks: "Iterable[Task]") -> list[str]:
-    from nexrun.schedule.crontab_syntax import cuts_date_format
-    from nexrun.schedule.work import Shell
+    from nexrun.crontab.syntax import cuts_date_format
+    from nexrun.tasks.work import Shell
 
     return [
         f"{task.origin}: the command ends at the % of its date format; write each % as \\%"
@@ -79,10 +79,10 @@ def _cut_dates(tasks: "Iterable[Task]") -> list[str]:
     ]
 
 
-def _vanished(site: Site, tasks: "Iterable[Task]") -> list[str]:
+def _missing_tasks(context: CliContext, tasks: "Iterable[Task]") -> list[str]:
     try:
-        with suppress(NoLedger), site.reports() as reports:
-            return reports.vanished(task.name for task in tasks)
+        with suppress(NoLedger), context.ledger() as ledger:
+            return ledger.missing_tasks(task.name for task in tasks)
     except NexrunError as error:
         return [str(error)]
     return []

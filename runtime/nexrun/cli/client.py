@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from nexrun.errors import NexrunError
-from nexrun.system import wire
+from nexrun.system import ipc
 from nexrun.system.state import StateFolder
 
 _GREETING = 1.5
@@ -25,20 +25,20 @@ def ask(
     state: StateFolder,
     op: str,
     *,
-    patience: float | None = 15,
+    timeout: float | None = 15,
     take: Callable[[str, str], object] | None = None,
     **fields: object,
 ) -> Any:
     """Ask the worker. `take(stream, text)` gets output as it comes."""
     try:
-        return _exchange(state, wire.CONTROL, {"op": op, **fields}, patience, take or relay)
+        return _exchange(state, ipc.CONTROL, {"op": op, **fields}, timeout, take or relay)
     except TimeoutError:
         raise NoAnswer(f"{_excuse(state)}, in {state}") from None
 
 
-def ask_supervisor(state: StateFolder, op: str, patience: float | None, **fields: object) -> Any:
+def ask_supervisor(state: StateFolder, op: str, timeout: float | None, **fields: object) -> Any:
     try:
-        return _exchange(state, wire.SUPERVISOR, {"op": op, **fields}, patience, relay)
+        return _exchange(state, ipc.SUPERVISOR, {"op": op, **fields}, timeout, relay)
     except TimeoutError:
         raise NoAnswer(f"the daemon in {state} does not answer; is it stopped or frozen?") from None
 
@@ -60,16 +60,16 @@ def _excuse(state: StateFolder) -> str:
 def _exchange(
     state: StateFolder,
     name: str,
-    request: wire.Message,
-    patience: float | None,
+    request: ipc.Message,
+    timeout: float | None,
     take: Callable[[str, str], object],
 ) -> Any:
     items: list[Any] = []
     with _connect(state, name) as connection, connection.makefile("rb") as incoming:
         try:
             incoming.readline()
-            connection.settimeout(patience)
-            connection.sendall(wire.encode(request))
+            connection.settimeout(timeout)
+            connection.sendall(ipc.encode(request))
             lines = iter(incoming.readline, b"")
             for message in map(json.loads, (line for line in lines if line.endswith(b"\n"))):
                 if "error" in message:
@@ -87,7 +87,7 @@ def _exchange(
 
 def _connect(state: StateFolder, name: str) -> socket.socket:
     try:
-        return wire.connect(state, name, _GREETING)
+        return ipc.connect(state, name, _GREETING)
     except (FileNotFoundError, NotADirectoryError):
         raise NotRunning(f"the daemon is not running in {state}") from None
     except ConnectionRefusedError:

@@ -36,12 +36,12 @@ def show_json(value: object) -> None:
         click.echo(json.dumps(value, indent=2))
 
 
-def say(text: str, err: bool = False) -> None:
+def echo(text: str, err: bool = False) -> None:
     click.echo(printable(text, "\n\t"), err=err)
 
 
-def note(text: str) -> None:
-    say(text, err=True)
+def echo_err(text: str) -> None:
+    echo(text, err=True)
 
 
 @contextmanager

@@ -6,16 +6,16 @@ from contextlib import suppress
 
 import click
 
-from nexrun.cli.display import json_option, note, plain_time, say, show_json, table
+from nexrun.cli.context import CliContext, NoLedger
+from nexrun.cli.display import echo, echo_err, json_option, plain_time, show_json, table
+from nexrun.cli.live_output import sanitize
 from nexrun.cli.parameters import moment
-from nexrun.cli.screen import harmless
-from nexrun.cli.site import NoLedger, Site
-from nexrun.ledger.queries import Line
+from nexrun.ledger.queries import RunRow
 from nexrun.operations import why as explanation
-from nexrun.operations.reports import Json, NotFound, line_as_json
-from nexrun.runners.output import beyond
-from nexrun.schedule.durations import brief
+from nexrun.operations.ledger_api import Json, NotFound, row_as_json
+from nexrun.output import beyond
 from nexrun.text import printable
+from nexrun.triggers.durations import format_duration
 
 
 @click.command("schedule:history")
@@ -28,39 +28,46 @@ from nexrun.text import printable
 @json_option
 @click.pass_obj
 def history(
-    site: Site, task: str | None, limit: int, failed: bool, since: str | None, as_json: bool
+    context: CliContext,
+    task: str | None,
+    limit: int,
+    failed: bool,
+    since: str | None,
+    as_json: bool,
 ) -> None:
     """List runs, newest first."""
-    lines: list[Line] = []
-    with suppress(NoLedger), site.reports() as reports:
-        name = task and reports.task(task)
+    rows: list[RunRow] = []
+    with suppress(NoLedger), context.ledger() as ledger:
+        name = task and ledger.task(task)
         start = (
-            moment("--since", since, reports.zone(name), reports.now, past=True) if since else None
+            moment("--since", since, ledger.zone(name), ledger.now, past=True) if since else None
         )
-        lines = reports.history(name, limit, failed, start)
+        rows = ledger.history(name, limit, failed, start)
     if as_json:
-        show_json([line_as_json(line) for line in lines])
-    elif not lines:
-        say(f"No such runs are recorded in {site.state}.")
+        show_json([row_as_json(row) for row in rows])
+    elif not rows:
+        echo(f"No such runs are recorded in {context.state}.")
     else:
         headings = ["Run", "Task", "Scheduled for", "Outcome", "Took", "Host", "Reason"]
-        if len({line.host for line in lines if line.host}) < 2:
+        if len({row.host for row in rows if row.host}) < 2:
             headings.remove("Host")
-        table(headings, ([cells[name] for name in headings] for cells in map(_cells, lines)))
+        table(headings, ([cells[name] for name in headings] for cells in map(_cells, rows)))
 
 
-def _cells(line: Line) -> dict[str, object]:
-    took = brief((line.finished - line.started) / 1000) if line.started and line.finished else ""
-    slots = f"{line.count:,} slots" if line.count > 1 else ""
-    attempt = f"attempt {line.attempt}" if line.attempt > 1 else ""
+def _cells(row: RunRow) -> dict[str, object]:
+    took = (
+        format_duration((row.finished - row.started) / 1000) if row.started and row.finished else ""
+    )
+    slots = f"{row.count:,} slots" if row.count > 1 else ""
+    attempt = f"attempt {row.attempt}" if row.attempt > 1 else ""
     return {
-        "Run": line.id,
-        "Task": line.task,
-        "Scheduled for": plain_time(line_as_json(line)["scheduled_for"]),
-        "Outcome": line.outcome,
+        "Run": row.id,
+        "Task": row.task,
+        "Scheduled for": plain_time(row_as_json(row)["scheduled_for"]),
+        "Outcome": row.outcome,
         "Took": took,
-        "Host": line.host,
-        "Reason": ": ".join(filter(None, (slots, attempt, line.reason))),
+        "Host": row.host,
+        "Reason": ": ".join(filter(None, (slots, attempt, row.reason))),
     }
 
 
@@ -69,23 +76,23 @@ def _cells(line: Line) -> dict[str, object]:
 @click.option("--follow", "-f", is_flag=True, help="Go on until the run ends.")
 @json_option
 @click.pass_obj
-def logs(site: Site, target: str, follow: bool, as_json: bool) -> None:
+def logs(context: CliContext, target: str, follow: bool, as_json: bool) -> None:
     """Show a run's output and traceback; of a task, its latest run's."""
-    with site.reports() as reports:
-        run = reports.logs(target)
+    with context.ledger() as ledger:
+        run = ledger.logs(target)
     position, as_text = 0, not as_json
     if as_text:
-        note(f"Run {run['id']} of {run['task']}, for {plain_time(run['scheduled_for'])}")
+        echo_err(f"Run {run['id']} of {run['task']}, for {plain_time(run['scheduled_for'])}")
     with suppress(KeyboardInterrupt, NotFound):
         while True:
             new, position = beyond(run["output"], position)
             if as_text:
-                click.echo(harmless(new), nl=False)
+                click.echo(sanitize(new), nl=False)
             if not follow or run["outcome"] != "running":
                 break
             time.sleep(0.2)
-            with site.reports() as reports:
-                run = reports.logs(str(run["id"]))
+            with context.ledger() as ledger:
+                run = ledger.logs(str(run["id"]))
     if as_text:
         _show_end(run)
     else:
@@ -96,11 +103,11 @@ def _show_end(run: Json) -> None:
     if run["output"] and not run["output"].endswith("\n"):
         click.echo()
     if run["traceback"]:
-        say(run["traceback"])
+        echo(run["traceback"])
     sys.stdout.flush()
     for past in run["attempts"]:
-        note("Attempt {attempt} {outcome}: {reason}".format(**past))
-    note(f"Outcome: {run['outcome']}" + (f" ({run['reason']})" if run["reason"] else ""))
+        echo_err("Attempt {attempt} {outcome}: {reason}".format(**past))
+    echo_err(f"Outcome: {run['outcome']}" + (f" ({run['reason']})" if run["reason"] else ""))
 
 
 @click.command("schedule:why")
@@ -108,12 +115,12 @@ def _show_end(run: Json) -> None:
 @click.option("--at", metavar="TIME", help="The slot at this time.")
 @json_option
 @click.pass_obj
-def why(site: Site, task: str, at: str | None, as_json: bool) -> None:
+def why(context: CliContext, task: str, at: str | None, as_json: bool) -> None:
     """Say what happened to a task's recent slots."""
-    with site.reports() as reports:
-        name = reports.task(task)
-        instant = moment("--at", at, reports.zone(name), reports.now, past=True) if at else None
-        answer = explanation.why(reports, name, instant)
+    with context.ledger() as ledger:
+        name = ledger.task(task)
+        instant = moment("--at", at, ledger.zone(name), ledger.now, past=True) if at else None
+        answer = explanation.why(ledger, name, instant)
     if as_json:
         show_json(answer)
         return

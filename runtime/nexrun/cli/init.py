@@ -7,8 +7,8 @@ from importlib.resources import files
 
 import click
 
-from nexrun.cli.display import say
-from nexrun.daemon.target import DEFAULT
+from nexrun.app_location import DEFAULT
+from nexrun.cli.display import echo
 from nexrun.errors import NexrunError
 
 
@@ -31,4 +31,4 @@ def init(file: str) -> None:
     except OSError as error:
         raise NexrunError(f"cannot write {file} ({error.strerror}); name another file") from None
     option = "" if os.path.normpath(file) == DEFAULT else f" --app {shlex.quote(file)}"
-    say(f"Wrote {os.path.abspath(file)}. Start it with: nexrun{option} serve")
+    echo(f"Wrote {os.path.abspath(file)}. Start it with: nexrun{option} serve")

@@ -7,11 +7,11 @@ from contextlib import suppress
 import click
 
 from nexrun.cli.client import NoAnswer, NotRunning, ask
-from nexrun.cli.display import json_option, note, plain_time, say, show_json, table
+from nexrun.cli.context import CliContext, NoLedger
+from nexrun.cli.display import echo, echo_err, json_option, plain_time, show_json, table
 from nexrun.cli.parameters import crontab_options, moment
-from nexrun.cli.site import NoLedger, Site
 from nexrun.errors import NexrunError
-from nexrun.system import wire
+from nexrun.system import ipc
 from nexrun.text import plural, shorten
 
 
@@ -22,35 +22,39 @@ from nexrun.text import plural, shorten
 @json_option
 @click.pass_obj
 def schedule_list(
-    site: Site, start: str | None, count: int, crontabs: list[tuple[str, bool]], as_json: bool
+    context: CliContext,
+    start: str | None,
+    count: int,
+    crontabs: list[tuple[str, bool]],
+    as_json: bool,
 ) -> None:
     """List the tasks, with their next slots and their state."""
     gc.disable()
-    app = site.app(crontabs, optional=site.state.has(wire.CONTROL))
+    app = context.app(crontabs, optional=context.state.has(ipc.CONTROL))
     from nexrun.operations import listing
-    from nexrun.schedule.zones import machine_zone
+    from nexrun.triggers.zones import machine_zone
 
     now = int(time.time() * 1000)
     after = (
         moment("--from", start, app.timezone or machine_zone(), now, past=False) if start else now
     )
-    standing, live = listing.Standing(now), []
+    standing, live = listing.TaskStatuses(now), []
     try:
-        with suppress(NoLedger), site.reports() as reports:
-            standing = listing.standing(reports)
+        with suppress(NoLedger), context.ledger() as ledger:
+            standing = listing.standing(ledger)
     except NexrunError as error:
-        note(f"Warning: the tasks' state is not shown, since {error}.")
+        echo_err(f"Warning: the tasks' state is not shown, since {error}.")
     try:
         if not crontabs:
-            live = ask(site.state, "tasks", known=list(app.tasks), after=after, count=count)
+            live = ask(context.state, "tasks", known=list(app.tasks), after=after, count=count)
     except NoAnswer as error:
-        note(f"Warning: {error}.")
+        echo_err(f"Warning: {error}.")
     except NotRunning as error:
         if not as_json:
-            note(f"Note: {error}.")
+            echo_err(f"Note: {error}.")
     added = [row for row in live if "absent" not in row]
     if absent := [row["absent"] for row in live if "absent" in row]:
-        note(
+        echo_err(
             f"Note: the running daemon lacks {plural(len(absent), 'task')} of this code, until "
             f"`nexrun reload`: {shorten(', '.join(absent), 300)}"
         )
@@ -58,7 +62,7 @@ def schedule_list(
     if as_json:
         show_json(rows)
     elif not rows:
-        say("There are no tasks.")
+        echo("There are no tasks.")
     else:
         cells = []
         for row in rows:

@@ -22,7 +22,7 @@ class Parsed(click.ParamType):  # type: ignore[type-arg]
 
 
 def _duration(text: str) -> float:
-    from nexrun.schedule.durations import parse_duration
+    from nexrun.triggers.durations import parse_duration
 
     return parse_duration(text)
 
@@ -33,7 +33,7 @@ DURATION_OR_ZERO = Parsed("duration", lambda text: 0.0 if text in ("0", "0s") el
 
 def moment(option: str, text: str, zone: Any, now: int, *, past: bool) -> int:
     """A time on the command line. It can only be read once its zone is known."""
-    from nexrun.schedule.times import parse_relative
+    from nexrun.triggers.times import parse_relative
 
     try:
         return parse_relative(text, zone, now, past=past)

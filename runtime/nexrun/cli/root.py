@@ -9,8 +9,8 @@ from typing import Any
 
 import click
 
-from nexrun.built_in import COMMANDS
-from nexrun.cli.site import Site
+from nexrun.cli.context import CliContext
+from nexrun.command_names import COMMANDS
 from nexrun.errors import NexrunError
 from nexrun.text import did_you_mean, printable, quoted, redact
 from nexrun.version import __version__
@@ -33,7 +33,7 @@ class Root(click.Group):
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
-            from nexrun.cli.own import app_command
+            from nexrun.cli.app_commands import app_command
 
             return app_command(_site(ctx), cmd_name)
         module, name = COMMANDS[cmd_name].split(".")
@@ -42,8 +42,8 @@ class Root(click.Group):
 
     def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
         if not ctx.resilient_parsing and self.get_command(ctx, args[0]) is None:
-            mend = did_you_mean(args[0], self.list_commands(ctx))
-            ctx.fail(f"No such command {quoted(args[0])}.{mend}")
+            hint = did_you_mean(args[0], self.list_commands(ctx))
+            ctx.fail(f"No such command {quoted(args[0])}.{hint}")
         return super().resolve_command(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
@@ -68,11 +68,11 @@ def _is_from_printing(error: OSError) -> bool:
     return ours and error.errno in codes and error.filename is None
 
 
-def _site(ctx: click.Context) -> Site:
+def _site(ctx: click.Context) -> CliContext:
     if ctx.obj is None:
-        ctx.obj = Site(ctx.params.get("app"), ctx.params.get("state_dir"))
-    site: Site = ctx.obj
-    return site
+        ctx.obj = CliContext(ctx.params.get("app"), ctx.params.get("state_dir"))
+    context: CliContext = ctx.obj
+    return context
 
 
 @click.group(cls=Root, context_settings={"help_option_names": ["-h", "--help"]})

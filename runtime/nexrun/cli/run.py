@@ -8,13 +8,13 @@ from typing import Any
 import click
 
 from nexrun.cli.client import NotRunning, ask
-from nexrun.cli.display import json_option, note, show_json
+from nexrun.cli.context import CliContext
+from nexrun.cli.display import echo_err, json_option, show_json
+from nexrun.cli.live_output import Screen
 from nexrun.cli.parameters import crontab_options
-from nexrun.cli.screen import Screen
-from nexrun.cli.site import Site
 from nexrun.errors import NexrunError
-from nexrun.schedule.durations import brief
 from nexrun.text import quoted
+from nexrun.triggers.durations import format_duration
 
 
 @click.command("schedule:run")
@@ -24,7 +24,11 @@ from nexrun.text import quoted
 @json_option
 @click.pass_obj
 def run(
-    site: Site, task: str, when: str | None, crontabs: list[tuple[str, bool]], as_json: bool
+    context: CliContext,
+    task: str,
+    when: str | None,
+    crontabs: list[tuple[str, bool]],
+    as_json: bool,
 ) -> None:
     """Run a task now, show its output, and exit with its result."""
     started: list[str] = []
@@ -37,16 +41,16 @@ def run(
             screen.show("stderr" if as_json else stream, text)
 
     try:
-        result = ask(site.state, "run", patience=None, take=take, task=task, when=when)
+        result = ask(context.state, "run", timeout=None, take=take, task=task, when=when)
     except NotRunning as error:
-        note(f"Note: {error}. The task runs in this process.")
-        result = _run_here(site, crontabs, take, task, when)
+        echo_err(f"Note: {error}. The task runs in this process.")
+        result = _run_here(context, crontabs, take, task, when)
     except KeyboardInterrupt:
         for id in started:
-            note(f"\nRun {id} goes on in the daemon; end it with: nexrun schedule:kill {id}")
+            echo_err(f"\nRun {id} goes on in the daemon; end it with: nexrun schedule:kill {id}")
         sys.exit(130)
     except NexrunError as error:
-        if str(error).startswith("there is no task") and _is_in_code(site, crontabs, task):
+        if str(error).startswith("there is no task") and _is_in_code(context, crontabs, task):
             raise NexrunError(
                 f"{quoted(task)} is in the code, but not in the running daemon; "
                 "load it with `nexrun reload`"
@@ -58,39 +62,39 @@ def run(
         show_json(result)
     else:
         if result["traceback"]:
-            note(result["traceback"])
-        took = "" if result["seconds"] is None else f" in {brief(result['seconds'])}"
+            echo_err(result["traceback"])
+        took = "" if result["seconds"] is None else f" in {format_duration(result['seconds'])}"
         reason = f": {result['reason']}" if result["reason"] else ""
-        note(f"Run {result['id']} of {result['task']} {result['outcome']}{took}{reason}")
+        echo_err(f"Run {result['id']} of {result['task']} {result['outcome']}{took}{reason}")
     sys.exit(result["exit_code"])
 
 
-def _is_in_code(site: Site, crontabs: list[tuple[str, bool]], task: str) -> bool:
+def _is_in_code(context: CliContext, crontabs: list[tuple[str, bool]], task: str) -> bool:
     with suppress(NexrunError):
-        tasks = site.app(crontabs).tasks
-        from nexrun.operations.reports import pick
+        tasks = context.app(crontabs).tasks
+        from nexrun.operations.ledger_api import pick
 
-        return bool(pick(task, tasks, site.state))
+        return bool(pick(task, tasks, context.state))
     return False
 
 
 def _run_here(
-    site: Site,
+    context: CliContext,
     crontabs: list[tuple[str, bool]],
     take: Callable[[str, str], None],
     task: str,
     when: str | None,
 ) -> Any:
     """As a peer on the ledger that schedules nothing, so that locks and history still hold."""
-    app = site.app(crontabs)
+    app = context.app(crontabs)
     from nexrun.daemon.service import Service
     from nexrun.daemon.tenancy import own_the_process
     from nexrun.system.logs import log
 
     log.set_level("critical")  # the run's output and result are shown as they are
     own_the_process()
-    target = site.target_beside(crontabs)
-    service = Service(app, site.state, site.ledger_url, target and str(target), "one-off")
+    target = context.target_beside(crontabs)
+    service = Service(app, context.state, context.ledger_url, target and str(target), "one-off")
     try:
         tasks = [app.tasks[service.operations.name(task)]]
         service.prepare(tasks)

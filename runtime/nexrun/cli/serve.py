@@ -5,11 +5,11 @@ from pathlib import Path
 
 import click
 
+from nexrun.cli.context import CliContext
 from nexrun.cli.parameters import DURATION_OR_ZERO, Parsed, crontab_options
-from nexrun.cli.site import Site
+from nexrun.config import parse_size
 from nexrun.daemon.options import Options
 from nexrun.errors import NexrunError
-from nexrun.settings import parse_size
 
 
 @click.command()
@@ -42,7 +42,7 @@ from nexrun.settings import parse_size
 @crontab_options
 @click.pass_obj
 def serve(
-    site: Site,
+    context: CliContext,
     crontabs: list[tuple[str, bool]],
     http: str | None,
     ledger: str,
@@ -64,12 +64,12 @@ def serve(
                 f"the worker needs a real file, which it reads again at each reload, and {path} "
                 "is not one; save the crontab first, as in crontab -l > my.crontab"
             )
-    target = site.target_beside(crontabs)
-    if remark := site.left_out(crontabs):
+    target = context.target_beside(crontabs)
+    if remark := context.left_out(crontabs):
         log.info(remark)
     options = Options(
         app=target and str(target),
-        state=str(site.state),
+        state=str(context.state),
         ledger=ledger.strip(),
         crontabs=crontabs,
         http=http,
@@ -78,4 +78,4 @@ def serve(
         watch=watch,
         log_level=log_level,
     )
-    Supervisor(options, site.state).serve()
+    Supervisor(options, context.state).serve()

@@ -10,16 +10,16 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from nexrun.cli.display import json_option, plain_time, say, show_json, table
+from nexrun.cli.context import CliContext
+from nexrun.cli.display import echo, json_option, plain_time, show_json, table
 from nexrun.cli.parameters import DURATION, crontab_options, moment
-from nexrun.cli.site import Site
 from nexrun.errors import NexrunError
-from nexrun.schedule.durations import brief
 from nexrun.text import plural, shorten
+from nexrun.triggers.durations import format_duration
 
 if TYPE_CHECKING:
-    from nexrun.ledger.queries import Line
-    from nexrun.schedule.task import Task
+    from nexrun.ledger.queries import RunRow
+    from nexrun.tasks.task import Task
 
 _MOST_SLOTS = 2_000_000
 
@@ -31,13 +31,13 @@ _MOST_SLOTS = 2_000_000
 @json_option
 @click.pass_obj
 def simulate(
-    site: Site, start: str, seconds: float, crontabs: list[tuple[str, bool]], as_json: bool
+    context: CliContext, start: str, seconds: float, crontabs: list[tuple[str, bool]], as_json: bool
 ) -> None:
     """Show what would run, and where runs bunch up. Filters are called, but no job."""
-    app = site.app(crontabs)
+    app = context.app(crontabs)
     from nexrun import testing
-    from nexrun.schedule.times import iso
-    from nexrun.schedule.zones import machine_zone, to_datetime
+    from nexrun.triggers.times import iso
+    from nexrun.triggers.zones import machine_zone, to_datetime
 
     zone = app.timezone or machine_zone()
     begin = moment("--from", start, zone, int(time.time() * 1000), past=False)
@@ -51,12 +51,12 @@ def simulate(
     # What a filter prints is no part of the report.
     with redirect_stdout(sys.stderr), testing.simulate(app, to_datetime(begin, zone)) as simulation:
         simulation.advance(seconds)
-        lines = simulation.lines()
+        rows = simulation.rows()
     report = {
         "from": iso(begin, zone),
         "until": iso(end, zone),
-        "tasks": _totals(app.tasks, lines),
-        "bunches": _bunches(lines, zone),
+        "tasks": _totals(app.tasks, rows),
+        "bunches": _bunches(rows, zone),
     }
     if as_json:
         show_json(report)
@@ -64,16 +64,16 @@ def simulate(
         _show(report, seconds)
 
 
-def _totals(tasks: "Mapping[str, Task]", lines: "list[Line]") -> list[dict[str, Any]]:
-    from nexrun.schedule.times import iso
+def _totals(tasks: "Mapping[str, Task]", rows: "list[RunRow]") -> list[dict[str, Any]]:
+    from nexrun.triggers.times import iso
 
     slots: dict[str, list[int]] = defaultdict(list)
     skipped: Counter[str] = Counter()
-    for line in lines:
-        if line.started is None:
-            skipped[line.task] += line.count
+    for row in rows:
+        if row.started is None:
+            skipped[row.task] += row.count
         else:
-            slots[line.task].append(line.slot)
+            slots[row.task].append(row.slot)
     return [
         {
             "name": name,
@@ -86,14 +86,14 @@ def _totals(tasks: "Mapping[str, Task]", lines: "list[Line]") -> list[dict[str, 
     ]
 
 
-def _bunches(lines: "list[Line]", zone: tzinfo) -> list[dict[str, Any]]:
+def _bunches(rows: "list[RunRow]", zone: tzinfo) -> list[dict[str, Any]]:
     """The largest sets of tasks that start in one second. Most come back every hour or day."""
-    from nexrun.schedule.times import iso
+    from nexrun.triggers.times import iso
 
     together: dict[int, list[str]] = defaultdict(list)
-    for line in lines:
-        if line.started is not None:
-            together[line.slot // 1000].append(line.task)
+    for row in rows:
+        if row.started is not None:
+            together[row.slot // 1000].append(row.task)
     seconds: dict[frozenset[str], list[int]] = defaultdict(list)
     for second, names in together.items():
         if len(bunch := frozenset(names)) > 1:
@@ -110,7 +110,7 @@ def _bunches(lines: "list[Line]", zone: tzinfo) -> list[dict[str, Any]]:
 
 def _show(report: dict[str, Any], seconds: float) -> None:
     total = plural(sum(task["runs"] for task in report["tasks"]), "run")
-    say(f"{total} in the {brief(seconds)} from {plain_time(report['from'])}\n")
+    echo(f"{total} in the {format_duration(seconds)} from {plain_time(report['from'])}\n")
     table(
         ("Task", "Runs", "Skipped", "First", "Last"),
         (
@@ -119,7 +119,7 @@ def _show(report: dict[str, Any], seconds: float) -> None:
         ),
     )
     if report["bunches"]:
-        say("\nWhere runs bunch up; .spread() moves them apart:")
+        echo("\nWhere runs bunch up; .spread() moves them apart:")
         table(
             ("Together", "First at", "Times", "Tasks"),
             (

@@ -13,19 +13,19 @@ from rich.table import Table
 from rich.text import Text
 
 from nexrun.cli.client import NoAnswer, NotRunning, ask
+from nexrun.cli.context import CliContext
 from nexrun.cli.display import COLOURS, json_option, show_json
-from nexrun.cli.site import Site
-from nexrun.schedule.durations import brief
 from nexrun.text import plural, printable
+from nexrun.triggers.durations import format_duration
 
 
 @click.command()
 @click.option("--once", is_flag=True, help="Print one view and exit, as when piped.")
 @json_option
 @click.pass_obj
-def top(site: Site, once: bool, as_json: bool) -> None:
+def top(context: CliContext, once: bool, as_json: bool) -> None:
     """Watch the daemon live. Ctrl-C ends it."""
-    found = ask(site.state, "top")
+    found = ask(context.state, "top")
     if as_json:
         show_json(found)
     elif once or not sys.stdout.isatty():
@@ -39,7 +39,7 @@ def top(site: Site, once: bool, as_json: bool) -> None:
                 live.refresh()
                 time.sleep(1)
                 try:
-                    live.update(_view(ask(site.state, "top")))
+                    live.update(_view(ask(context.state, "top")))
                 except (NotRunning, NoAnswer) as error:
                     live.update(Text(printable(str(error)), "red"))
 
@@ -48,14 +48,15 @@ def _view(found: dict[str, Any]) -> Group:
     now = found["now"]
 
     def span(start: float | None, end: float | None) -> str:
-        return brief(max(0, end - start) / 1000) if start and end else ""
+        return format_duration(max(0, end - start) / 1000) if start and end else ""
 
     summary = (
-        f"  {found['host']}  up {brief(found['uptime'])}  {plural(found['tasks'], 'task')}  "
+        f"  {found['host']}  up {format_duration(found['uptime'])}  "
+        f"{plural(found['tasks'], 'task')}  "
         f"{found['running']:,} running  {plural(found['timers'], 'timer')}  "
         f"lag {found['loop_lag_ms']} ms"
     )
-    going = (
+    running = (
         (r["task"], r["id"], span(r["started"], now), r["attempt"], r["host"])
         for r in found["going"]
     )
@@ -66,7 +67,7 @@ def _view(found: dict[str, Any]) -> Group:
     return Group(
         Text.assemble((found["state"], f"bold {COLOURS[found['state']]}"), printable(summary)),
         *(Text(printable(problem), "red") for problem in found["problems"]),
-        *_table(("Running", "Run", "For", "Attempt", "Host"), going),
+        *_table(("Running", "Run", "For", "Attempt", "Host"), running),
         *_table(("Next", "In"), ((name, span(now, slot)) for slot, name in found["coming"][:5])),
         *_table(("Recent", "Run", "Outcome", "Took", "Reason"), recent),
     )

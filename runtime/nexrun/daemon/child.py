@@ -10,11 +10,11 @@ from typing import Any
 
 import gevent
 
+from nexrun.app_location import locate
 from nexrun.daemon.loader import LoadFailed, load
-from nexrun.daemon.target import locate
 from nexrun.daemon.tenancy import own_the_process
 from nexrun.errors import NexrunError
-from nexrun.ledger.values import Account
+from nexrun.ledger.models import TaskState
 from nexrun.registry import Registry
 from nexrun.runners import capture
 from nexrun.runners.command import invoke
@@ -23,17 +23,17 @@ from nexrun.runners.interrupt import raise_in
 from nexrun.runners.isolated import Request, kind_name
 from nexrun.runners.run import Run, active_run
 from nexrun.runners.verdict import exit_code, verdict_on
-from nexrun.schedule.task import Origin, Policy, Task
-from nexrun.schedule.timing import Frequency, Timing
-from nexrun.schedule.triggers import AtStart
-from nexrun.schedule.work import Call, Command, Work
-from nexrun.schedule.zones import stored_zone
-from nexrun.system import wire
+from nexrun.system import ipc
+from nexrun.system.background_writer import BackgroundWriter
 from nexrun.system.logs import log
-from nexrun.system.outlet import Outlet
 from nexrun.system.state import StateFolder
+from nexrun.tasks.task import Policy, SourceLocation, Task
+from nexrun.tasks.work import Call, Command, Work
 from nexrun.timers.clock import Clock
 from nexrun.timers.real import real_clock
+from nexrun.triggers.timing import Frequency, Timing
+from nexrun.triggers.trigger import AtStart
+from nexrun.triggers.zones import stored_zone
 
 
 class _Host:
@@ -50,7 +50,7 @@ def main(fd: int) -> None:
     own_the_process()
     request = Request(*pickle.load(sys.stdin.buffer))
     sys.path[:] = request.path
-    log.outlet, log.level, log.as_json = Outlet(fd), min(request.log_level, 20), True
+    log.writer, log.level, log.as_json = BackgroundWriter(fd), min(request.log_level, 20), True
     result: dict[str, Any] = {}
     try:
         _attempt(request)
@@ -63,7 +63,7 @@ def main(fd: int) -> None:
             code = exit_code(outcome, error)
             result = {"reason": reason, "traceback": traceback, "kinds": kinds, "code": code}
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    log.outlet.write(wire.encode(result))
+    log.writer.write(ipc.encode(result))
 
 
 def _attempt(request: Request) -> None:
@@ -72,8 +72,8 @@ def _attempt(request: Request) -> None:
     app = load(locate(request.app) if request.app else None, StateFolder(request.state))
     work = _work(request, app)
     timing = Timing(Frequency(""), stored_zone(request.zone))
-    task = Task(request.task, work, timing, AtStart(), Policy(), Origin("", 0), True)
-    run = Run(Account(task, "", "", 0), request.slot, host)
+    task = Task(request.task, work, timing, AtStart(), Policy(), SourceLocation("", 0), True)
+    run = Run(TaskState(task, "", "", 0), request.slot, host)
     run.id, run.attempt = request.id, request.attempt
     active_run.set(run)
     capture.route_logging(import_structlog=False)

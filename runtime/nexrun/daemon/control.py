@@ -12,8 +12,8 @@ from gevent.pool import Pool
 from gevent.server import StreamServer
 
 from nexrun.errors import NexrunError
-from nexrun.operations.live import Operations
-from nexrun.system import wire
+from nexrun.operations.daemon_api import DaemonAPI
+from nexrun.system import ipc
 from nexrun.system.logs import log
 from nexrun.system.tracebacks import full_text, summary
 from nexrun.text import quoted
@@ -25,7 +25,7 @@ _PIECE = 200
 
 
 class ControlServer:
-    def __init__(self, listener: socket.socket, operations: Operations, link: Callable[[], str]):
+    def __init__(self, listener: socket.socket, operations: DaemonAPI, link: Callable[[], str]):
         self._operations = operations
         self._handlers: dict[str, Callable[..., Any]] = {
             "ping": lambda: True,
@@ -52,28 +52,28 @@ class ControlServer:
     def _serve(self, connection: socket.socket, _: object) -> None:
         turn = RLock()
 
-        def send(message: wire.Message) -> None:
+        def send(message: ipc.Message) -> None:
             with turn:
-                connection.sendall(wire.encode(message))
+                connection.sendall(ipc.encode(message))
 
         with suppress(OSError), connection.makefile("rb") as incoming:
             connection.settimeout(_SEND_PATIENCE)
             send({"hello": 1})
             with gevent.Timeout(_REQUEST_PATIENCE, TimeoutError):
-                line = incoming.readline(wire.LONGEST_REQUEST)
+                line = incoming.readline(ipc.MAX_REQUEST_BYTES)
             if line:
                 send(self._answer(line, send))
 
-    def _answer(self, line: bytes, send: Callable[[wire.Message], None]) -> wire.Message:
+    def _answer(self, line: bytes, send: Callable[[ipc.Message], None]) -> ipc.Message:
         try:
-            request = wire.decode(line)
+            request = ipc.decode(line)
             if (handler := self._handlers.get(op := request.pop("op"))) is None:
                 raise NexrunError(f"the daemon does not know {quoted(op)}; is it an older version?")
             if "send" in inspect.signature(handler).parameters:
                 request["send"] = lambda stream, text: send({"stream": stream, "text": text})
             result = handler(**_checked(handler, request))
             if isinstance(result, list):  # encoding a long one in one go would hold the loop
-                for start in self._operations.gently(range(0, len(result), _PIECE)):
+                for start in self._operations.yielding(range(0, len(result), _PIECE)):
                     send({"items": result[start : start + _PIECE]})
                 result = []
         except NexrunError as error:
@@ -86,7 +86,7 @@ class ControlServer:
         return {"result": result}
 
 
-def _checked(handler: Callable[..., Any], request: wire.Message) -> wire.Message:
+def _checked(handler: Callable[..., Any], request: ipc.Message) -> ipc.Message:
     signature = inspect.signature(handler)
     try:
         signature.bind(**request)

@@ -9,7 +9,7 @@ from nexrun.daemon.options import LEDGER_URL, claim_folder
 from nexrun.daemon.service import Service
 from nexrun.errors import NexrunError
 from nexrun.registry import Registry
-from nexrun.system import wire
+from nexrun.system import ipc
 from nexrun.system.logs import log
 from nexrun.system.state import StateFolder, ambient_folder
 
@@ -21,14 +21,14 @@ class Embedded(Service):
         self.start_app()
         self.start_schedule()
         self.state.write(LEDGER_URL, ledger)
-        self.listen(wire.listen(self.state, wire.CONTROL), _no_link)
+        self.listen(ipc.listen(self.state, ipc.CONTROL), _no_link)
 
     def finish(self) -> None:
         super().finish()
         atexit.unregister(self.watchdog.stop)
-        wire.unlisten(self.state, wire.CONTROL)
+        ipc.unlisten(self.state, ipc.CONTROL)
         self.state.locks.release("serve")
-        log.outlet.flush(1)
+        log.writer.flush(1)
 
 
 def embed(app: Registry, state_dir: str | None, ledger: str | None) -> Service:
@@ -42,7 +42,7 @@ def embed(app: Registry, state_dir: str | None, ledger: str | None) -> Service:
     log.set_level(os.environ.get("NEXRUN_LOG_LEVEL") or "info")
     app.check_commands(app.tasks.values())
     claim_folder(state)
-    log.outlet.start()
+    log.writer.start()
     service = Embedded(app, state, url, None)
     try:
         service.serve(url)

@@ -5,11 +5,11 @@ from contextlib import suppress
 
 from nexrun.daemon.ward import Ward
 from nexrun.errors import NexrunError
-from nexrun.ledger import peers
+from nexrun.ledger import nodes
 from nexrun.ledger.database import connect
-from nexrun.ledger.values import LEASE
+from nexrun.ledger.models import LEASE
 from nexrun.system import vitals
-from nexrun.system.native import start_thread
+from nexrun.system.threads import start_thread
 
 _STEP_IN = 2.0
 _LAST_MOMENT = 2.0
@@ -41,7 +41,7 @@ class LeaseKeeper:
             with suppress(NexrunError):
                 with self._db.transaction() as now:
                     kept = [
-                        n for n in pages if peers.renew(self._db, int(n[vitals.DAEMON]), now or 0)
+                        n for n in pages if nodes.renew(self._db, int(n[vitals.DAEMON]), now or 0)
                     ]
                 for numbers in kept:
                     numbers[vitals.LEASE] = max(numbers[vitals.LEASE], began + LEASE)

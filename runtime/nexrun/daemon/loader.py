@@ -8,28 +8,28 @@ from importlib.util import module_from_spec, spec_from_file_location
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from nexrun.daemon.target import Target
+from nexrun.app_location import AppLocation
 from nexrun.errors import NexrunError
 from nexrun.system.state import StateFolder
 from nexrun.system.tracebacks import full_text, summary
-from nexrun.text import listed
+from nexrun.text import join_words
 
 if TYPE_CHECKING:
     from nexrun.registry import Registry
-    from nexrun.schedule.builder import Schedule
+    from nexrun.tasks.builder import Schedule
 
 Crontabs = Sequence[tuple[str, bool]]
 """Paths, each with whether it has a user column."""
 
 
-class BrokenApp(NexrunError):
+class AppError(NexrunError):
     """The user's code raised. The message holds its traceback."""
 
 
-class LoadFailed(BrokenApp):
+class LoadFailed(AppError):
     """`reason` is one line, for where a traceback would be cut before its point."""
 
-    def __init__(self, target: Target | None, error: BaseException) -> None:
+    def __init__(self, target: AppLocation | None, error: BaseException) -> None:
         super().__init__(f"the app {target} failed to load:\n{full_text(error)}")
         self.reason = f"the app failed to load: {summary(error)}"
 
@@ -47,7 +47,7 @@ def patch() -> None:
 
 
 def load(
-    target: Target | None, state: StateFolder, crontabs: Crontabs = (), to_serve: bool = False
+    target: AppLocation | None, state: StateFolder, crontabs: Crontabs = (), to_serve: bool = False
 ) -> "Registry":
     """Timers that the app sets stay frozen until the daemon starts; elsewhere they are dropped."""
     patch()
@@ -76,7 +76,7 @@ def load(
     return app
 
 
-def _import(target: Target) -> ModuleType:
+def _import(target: AppLocation) -> ModuleType:
     if target.folder not in sys.path:
         sys.path.insert(0, target.folder)
     if not os.path.isabs(target.source):
@@ -103,7 +103,7 @@ def _import(target: Target) -> ModuleType:
     return module
 
 
-def _app_in(module: ModuleType, target: Target) -> "Registry":
+def _app_in(module: ModuleType, target: AppLocation) -> "Registry":
     from nexrun.registry import Registry
 
     apps = {name: value for name, value in vars(module).items() if isinstance(value, Registry)}
@@ -111,5 +111,9 @@ def _app_in(module: ModuleType, target: Target) -> "Registry":
         return apps[name]
     if len(apps) == 1 and not target.name:
         return apps.popitem()[1]
-    mend = f"name one of {listed(apps, 'or')}, as in --app FILE:NAME" if apps else "add app = App()"
-    raise NexrunError(f"{target.source} has no nexrun App called {name!r}; {mend}")
+    hint = (
+        f"name one of {join_words(apps, 'or')}, as in --app FILE:NAME"
+        if apps
+        else "add app = App()"
+    )
+    raise NexrunError(f"{target.source} has no nexrun App called {name!r}; {hint}")

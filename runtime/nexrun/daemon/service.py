@@ -13,30 +13,30 @@ from greenlet import greenlet
 
 from nexrun import aio, timers
 from nexrun.daemon.control import ControlServer
-from nexrun.daemon.loader import BrokenApp
+from nexrun.daemon.loader import AppError
+from nexrun.delivery_queue import finish_deliveries
 from nexrun.engine.checks import check_tasks
 from nexrun.engine.engine import Engine
 from nexrun.errors import NexrunError
-from nexrun.ledger.database import Refused, Unreadable
+from nexrun.ledger.database import LedgerAccessError, LedgerFormatError
 from nexrun.ledger.opening import open_journal
-from nexrun.observers import alerts, hooks, logbook, mail
-from nexrun.observers.courier import finish_deliveries
+from nexrun.observers import alerts, hooks, log_lines, mail
 from nexrun.observers.pings import Pings
-from nexrun.operations.live import Operations
+from nexrun.operations.daemon_api import DaemonAPI
 from nexrun.registry import Registry
 from nexrun.runners import capture
 from nexrun.runners.guard import STOPPED, Cancelled
 from nexrun.runners.isolated import Isolation
 from nexrun.runners.run import going_run
 from nexrun.runners.watchdog import Watchdog
-from nexrun.schedule.task import Task
 from nexrun.system.logs import log
 from nexrun.system.state import StateFolder
 from nexrun.system.tracebacks import full_text
 from nexrun.system.vitals import Vitals
+from nexrun.tasks.task import Task
 from nexrun.text import plural
 from nexrun.timers.real import real_clock
-from nexrun.timers.registry import name_of
+from nexrun.timers.user_timers import name_of
 
 # At the end, seconds for: a cancelled run to be set aside, if it must; timer callbacks that have
 # begun; control requests that have begun; and the last alerts.
@@ -64,7 +64,7 @@ class Service:
         self.engine = Engine(
             self.clock, journal, state.locks, app.limits, app.commands, isolation, vitals
         )
-        self.operations = Operations(app, self.engine, state)
+        self.operations = DaemonAPI(app, self.engine, state)
         self.watchdog = Watchdog(vitals)
         self._pings = Pings(self.engine.events, journal.me.id)
         self._started = False
@@ -76,7 +76,7 @@ class Service:
         self._check(list(tasks))
         journal.settle()
         self._check_ledger()
-        logbook.attach(engine.events)
+        log_lines.attach(engine.events)
         alerts.attach(engine.events, self.app.alerts, journal.me.host)
         hooks.attach(engine.events, self.app.event_hooks)
         mail.attach(engine.events)
@@ -97,7 +97,7 @@ class Service:
             except NexrunError:
                 raise
             except (Exception, SystemExit) as error:
-                raise BrokenApp(f"the hook {name_of(hook)} failed:\n{full_text(error)}") from None
+                raise AppError(f"the hook {name_of(hook)} failed:\n{full_text(error)}") from None
         self._started = True
 
     def start_schedule(self, fresh: bool = True) -> None:
@@ -189,7 +189,7 @@ class Service:
             self._pings.expect(task)
 
     def _check_ledger(self) -> None:
-        if isinstance(fault := self.engine.journal.fault, Unreadable | Refused):
+        if isinstance(fault := self.engine.journal.fault, LedgerFormatError | LedgerAccessError):
             raise fault
 
 

@@ -13,19 +13,19 @@ from contextlib import suppress
 from math import inf
 from typing import TYPE_CHECKING
 
-from nexrun.daemon.listeners import listen_for_http
+from nexrun.daemon.autoreload import Watch
 from nexrun.daemon.options import LEDGER_URL, Options, claim_folder
+from nexrun.daemon.sockets import listen_for_http
 from nexrun.daemon.systemd import Systemd
 from nexrun.daemon.ward import Ward
-from nexrun.daemon.watch import Watch
 from nexrun.errors import NexrunError
 from nexrun.ledger.database import is_postgres
-from nexrun.schedule.durations import brief
-from nexrun.system import libc, vitals, wire
+from nexrun.system import ipc, libc, vitals
 from nexrun.system.logs import log
 from nexrun.system.spawn import exit_text, kill_children
 from nexrun.system.state import StateFolder
 from nexrun.text import plural
+from nexrun.triggers.durations import format_duration
 from nexrun.version import __version__
 
 if TYPE_CHECKING:
@@ -50,7 +50,7 @@ class Supervisor:
         self._awaited: tuple[Ward, float, str] | None = None  # an answer, until when, and to what
         self._askers: list[socket.socket] = []  # for the reload under way
         self._queued: list[socket.socket] | None = None  # for the one after it
-        self._report: wire.Message = {}
+        self._report: ipc.Message = {}
         self._blame: tuple[int, str, str] | None = None
         self._restart_at = self._back_off = self._relieve_at = 0.0
         self._served = self._stopping = False
@@ -64,16 +64,16 @@ class Supervisor:
             self._lease = LeaseKeeper(options.ledger)
         claim_folder(state)
         self._shared = {"http": listen_for_http(options.http)} if options.http else {}
-        self._shared["control"] = wire.listen(state, wire.CONTROL)
-        own = wire.listen(state, wire.SUPERVISOR)
+        self._shared["control"] = ipc.listen(state, ipc.CONTROL)
+        own = ipc.listen(state, ipc.SUPERVISOR)
         signals = _signal_pipe()
         libc.adopt_orphans()
-        log.outlet.start()
+        log.writer.start()
         try:
             while self._wards or not self._stopping:
                 self._advance()
                 lines = {ward.line: ward for ward in self._wards}
-                for ready in select.select([signals, own, *lines], [], [], self._patience())[0]:
+                for ready in select.select([signals, own, *lines], [], [], self._timeout())[0]:
                     if ready is own:
                         self._attend(own.accept()[0])
                     elif ready is signals:
@@ -84,15 +84,15 @@ class Supervisor:
                 self._look_after()
         finally:
             kill_children()
-            for name in (wire.CONTROL, wire.SUPERVISOR) if state.is_intact() else ():
-                wire.unlisten(state, name)
+            for name in (ipc.CONTROL, ipc.SUPERVISOR) if state.is_intact() else ():
+                ipc.unlisten(state, name)
             if self._served:
                 log.info("stopped")
-            log.outlet.flush(1)
+            log.writer.flush(1)
         if self._failure is not None:
             raise NexrunError(self._failure)
 
-    def _patience(self) -> float:
+    def _timeout(self) -> float:
         eager = self._options.watch or self._options.max_memory or self._lease or self._awaited
         waits = [0.5 if eager or self._stopping else 3.0, (self._systemd.watchdog or inf) / 3]
         if self._current is None and self._coming is None and not self._stopping:
@@ -144,7 +144,7 @@ class Supervisor:
         if (awaited := ward or self._coming or self._current) is not None:
             self._awaited = (awaited, time.monotonic() + _ORDER_PATIENCE, op)
 
-    def _promote(self, ward: Ward, message: wire.Message) -> None:
+    def _promote(self, ward: Ward, message: ipc.Message) -> None:
         old, self._current, self._coming = self._current, ward, None
         ward.ready, ward.kill_at, self._blame = True, inf, None
         tasks = plural(message["tasks"], "task")
@@ -214,7 +214,9 @@ class Supervisor:
             steady = ward.ready and time.monotonic() - ward.born > 60
             self._back_off = 0.1 if steady else min(30.0, self._back_off * 2 or 0.1)
             self._restart_at = time.monotonic() + self._back_off
-            self._systemd.notify(STATUS=f"Replacing the worker in {brief(self._back_off)}")
+            self._systemd.notify(
+                STATUS=f"Replacing the worker in {format_duration(self._back_off)}"
+            )
 
     def _did_not_start(self, error: str) -> None:
         if self._stopping:
@@ -273,8 +275,8 @@ class Supervisor:
     def _attend(self, client: socket.socket) -> None:
         try:
             client.settimeout(0.5)
-            client.sendall(wire.encode({"hello": 1}))
-            request = wire.decode(client.makefile("rb").readline(4096))
+            client.sendall(ipc.encode({"hello": 1}))
+            request = ipc.decode(client.makefile("rb").readline(4096))
         except (OSError, NexrunError) as error:
             _reply(client, {"error": str(error)})
             return
@@ -294,21 +296,22 @@ class Supervisor:
     def _state_in_words(self) -> str:
         ward = self._current or self._coming
         if ward is not None and ward.ready and ward.held() > 0.5:
-            return f"the daemon's loop has been held for {brief(ward.held())} by {ward.culprit()}"
+            held = format_duration(ward.held())
+            return f"the daemon's loop has been held for {held} by {ward.culprit()}"
         if self._stopping:
             return "the daemon is stopping"
         if ward is not None and ward.ready:
             return "the daemon is too busy to answer"
         return "the daemon's worker is being replaced" if self._served else "the daemon is starting"
 
-    def _answer_askers(self, message: wire.Message) -> None:
+    def _answer_askers(self, message: ipc.Message) -> None:
         while self._askers:
             _reply(self._askers.pop(), message)
 
 
-def _reply(client: socket.socket, message: wire.Message) -> None:
+def _reply(client: socket.socket, message: ipc.Message) -> None:
     with suppress(OSError), client:
-        client.sendall(wire.encode(message))
+        client.sendall(ipc.encode(message))
 
 
 def _signal_pipe() -> socket.socket:

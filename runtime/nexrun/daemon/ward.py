@@ -12,11 +12,11 @@ from math import inf
 from typing import Any
 
 from nexrun.daemon.options import Options
-from nexrun.schedule.durations import brief
-from nexrun.system import vitals, wire
+from nexrun.system import ipc, vitals
 from nexrun.system.logs import log
 from nexrun.system.spawn import ProcessGroup, memory_file
 from nexrun.system.vitals import Vitals
+from nexrun.triggers.durations import format_duration
 
 PAST_DEADLINE = 10.0
 """How long a run may hold the loop beyond its deadline before the worker is replaced."""
@@ -46,14 +46,14 @@ class Ward:
     def tell(self, op: str, **fields: Any) -> None:
         self.unanswered += op in ("suspend", "resume", "retire")
         with suppress(OSError):
-            self.line.sendall(wire.encode({"op": op, **fields}))
+            self.line.sendall(ipc.encode({"op": op, **fields}))
 
-    def hear(self) -> Iterator[wire.Message]:
+    def hear(self) -> Iterator[ipc.Message]:
         with suppress(OSError):
             while data := self.line.recv(1 << 20, socket.MSG_DONTWAIT):
                 self._heard += data
         *lines, self._heard = self._heard.split(b"\n")
-        return (wire.decode(line + b"\n") for line in lines)
+        return (ipc.decode(line + b"\n") for line in lines)
 
     def held(self) -> float:
         """Seconds for which the loop has not turned."""
@@ -73,9 +73,12 @@ class Ward:
         deadline = self.vitals.numbers[vitals.DEADLINE] if self.vitals.holder() else inf
         if deadline < inf:
             if held > PAST_DEADLINE / 2 and now > deadline + PAST_DEADLINE:
-                return "timed_out", f"held the loop {brief(now - deadline)} past its deadline"
+                return (
+                    "timed_out",
+                    f"held the loop {format_duration(now - deadline)} past its deadline",
+                )
         elif held > WITHOUT_DEADLINE:
-            return "interrupted", f"held the loop for {brief(held)}"
+            return "interrupted", f"held the loop for {format_duration(held)}"
         return None
 
     def kill(self, outcome: str, offence: str) -> None:

@@ -13,19 +13,19 @@ import gevent
 from gevent.event import Event
 
 from nexrun import timers
+from nexrun.app_location import locate
 from nexrun.daemon import tenancy
 from nexrun.daemon.loader import load
 from nexrun.daemon.options import Options
 from nexrun.daemon.service import Service
-from nexrun.daemon.target import locate
 from nexrun.errors import NexrunError
 from nexrun.ledger import results
 from nexrun.ledger.database import LedgerError
 from nexrun.runners import capture
 from nexrun.runners.process import anything_lingers
-from nexrun.system import wire
+from nexrun.system import ipc
+from nexrun.system.background_writer import BackgroundWriter
 from nexrun.system.logs import log
-from nexrun.system.outlet import Outlet
 from nexrun.system.state import StateFolder
 from nexrun.system.tracebacks import full_text
 from nexrun.system.vitals import Vitals
@@ -38,7 +38,7 @@ if TYPE_CHECKING:
 class Worker:
     def __init__(self, line: socket.socket) -> None:
         self._line = line
-        self._orders = map(wire.decode, line.makefile("rb"))
+        self._orders = map(ipc.decode, line.makefile("rb"))
         self._brief = next(self._orders)
         self._options = Options(**self._brief["options"])
         self._service: Service | None = None
@@ -93,12 +93,12 @@ class Worker:
         warnings, names = [], list(app.tasks)
         if service.engine.journal.fault is None:
             with suppress(LedgerError):
-                warnings = service.operations.read(lambda reports: reports.vanished(names))
+                warnings = service.operations.read(lambda reports: reports.missing_tasks(names))
         if not self._leaving.is_set():
             service.start_schedule(brief["fresh"])
         gc.freeze()
         if blame := brief["blame"]:
-            service.engine.journal.post(lambda posting: results.blame(posting, *blame))
+            service.engine.journal.post(lambda tx: results.blame(tx, *blame))
         service.listen(socket.socket(fileno=brief["fds"]["control"]), self._link)
         if self._web is not None:
             self._web.start()
@@ -153,16 +153,16 @@ class Worker:
         return [*own, *origins, *(path for path, _ in self._options.crontabs)]
 
     def _say(self, op: str, **fields: object) -> None:
-        self._line.sendall(wire.encode({"op": op, **fields}))
+        self._line.sendall(ipc.encode({"op": op, **fields}))
 
 
 def main(fd: int) -> None:
     sys.setswitchinterval(0.001)  # the ledger's thread and the loop share the GIL
     gc.set_threshold(20_000, 20, 20)
-    outlets = {"stdout": Outlet(1), "stderr": log.outlet}
-    for outlet in outlets.values():
-        outlet.start()
-    capture.route_streams({name: partial(_write, outlet) for name, outlet in outlets.items()})
+    writers = {"stdout": BackgroundWriter(1), "stderr": log.writer}
+    for writer in writers.values():
+        writer.start()
+    capture.route_streams({name: partial(_write, writer) for name, writer in writers.items()})
     tenancy.own_the_process()
     line = socket.socket(fileno=fd)
     line.set_inheritable(False)
@@ -172,11 +172,11 @@ def main(fd: int) -> None:
     except BaseException as error:
         code = 1
         log.error("the worker failed", exception=full_text(error))
-    for outlet in outlets.values():
-        outlet.flush(1)
+    for writer in writers.values():
+        writer.flush(1)
     # A normal exit would wait for threads that jobs left, and wake greenlets that were set aside.
     os._exit(code)
 
 
-def _write(outlet: Outlet, text: str) -> None:
-    outlet.write(text.encode(errors="backslashreplace"))
+def _write(writer: BackgroundWriter, text: str) -> None:
+    writer.write(text.encode(errors="backslashreplace"))

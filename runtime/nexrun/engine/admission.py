@@ -8,13 +8,13 @@ from nexrun.engine.locks import Locks
 from nexrun.engine.settings import Limits
 from nexrun.ledger.database import LedgerError
 from nexrun.ledger.journal import Journal
-from nexrun.ledger.values import pause_of
+from nexrun.ledger.models import pause_of
 from nexrun.runners.guard import guarded
 from nexrun.runners.run import Run
-from nexrun.schedule.durations import brief
-from nexrun.schedule.task import Hook, Policy
+from nexrun.tasks.task import Hook, Policy
 from nexrun.timers.clock import Clock
-from nexrun.timers.registry import name_of
+from nexrun.timers.user_timers import name_of
+from nexrun.triggers.durations import format_duration
 
 UNREACHABLE = "this host could not reach the ledger"
 
@@ -87,7 +87,7 @@ class Admission:
             for lock, wait in policy.locks:
                 holder = self._locks.take(run, f"lock {lock}", inf if run.patient else wait)
                 if holder is not None:
-                    waited = f", after waiting {brief(wait)}" if wait else ""
+                    waited = f", after waiting {format_duration(wait)}" if wait else ""
                     return f"{_named(holder)} held the lock {lock!r}{waited}"
         except LedgerError:
             return UNREACHABLE

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
+from nexrun.crontab.permissions import check_rights
 from nexrun.runners.isolated import Isolation
-from nexrun.schedule.naming import is_lambda
-from nexrun.schedule.rights import check_rights
-from nexrun.schedule.task import Task
-from nexrun.schedule.work import Call, Shell
+from nexrun.tasks.naming import is_lambda
+from nexrun.tasks.task import Task
+from nexrun.tasks.work import Call, Shell
 
 
 def check_tasks(tasks: Sequence[Task], isolation: Isolation, shared: bool) -> None:
@@ -15,6 +15,4 @@ def check_tasks(tasks: Sequence[Task], isolation: Isolation, shared: bool) -> No
         if task.policy.isolated and type(task.work) is not Shell:
             isolation.pack(task)
         if shared and not task.named and type(task.work) is Call and is_lambda(task.work.fn):
-            raise task.mistake(
-                "on a shared ledger, hosts must agree on a lambda's name; add .name()"
-            )
+            raise task.error("on a shared ledger, hosts must agree on a lambda's name; add .name()")

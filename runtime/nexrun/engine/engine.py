@@ -14,23 +14,23 @@ from nexrun.engine.scheduler import BUSY, Scheduler
 from nexrun.engine.settings import Limits, environment
 from nexrun.engine.upkeep import Upkeep
 from nexrun.errors import NexrunError
-from nexrun.ledger import peers
-from nexrun.ledger.accounts import fingerprint
+from nexrun.ledger import nodes
 from nexrun.ledger.batch import Batch
 from nexrun.ledger.journal import Journal
-from nexrun.ledger.values import MANUAL, NOBODY, SCHEDULED, Account, Cause
+from nexrun.ledger.models import MANUAL, NOBODY, SCHEDULED, MissReason, TaskState
+from nexrun.ledger.registration import fingerprint
 from nexrun.runners.guard import cancel
 from nexrun.runners.isolated import Isolation
 from nexrun.runners.run import Run
-from nexrun.schedule.task import Task
-from nexrun.schedule.triggers import AtStart
 from nexrun.system.hostlocks import HostLocks
 from nexrun.system.logs import log
 from nexrun.system.vitals import Vitals
+from nexrun.tasks.task import Task
 from nexrun.timers.clock import Clock, Waiter
+from nexrun.triggers.trigger import AtStart
 
-_JUMP = Cause("the clock jumped forward, or the machine was suspended")
-_OUTAGE = Cause("the ledger could not be reached")
+_JUMP = MissReason("the clock jumped forward, or the machine was suspended")
+_OUTAGE = MissReason("the ledger could not be reached")
 _REWIND = 5000
 
 
@@ -49,7 +49,7 @@ class Engine:
         self.clock = clock
         self.journal = journal
         self.events = Events()
-        self.accounts: dict[str, Account] = {}
+        self.accounts: dict[str, TaskState] = {}
         self.scheduling = False
         self.lost = Counter(missed=0, interrupted=0)
         """Slots that this daemon recorded so, and that no run of its own finished."""
@@ -63,7 +63,7 @@ class Engine:
         journal.listener = self
         journal.accounts = self.accounts
         self._downtime = NOBODY
-        self._owed: set[Account] = set()  # `at_start` tasks that wait for the ledger
+        self._owed: set[TaskState] = set()  # `at_start` tasks that wait for the ledger
 
     def start(self, tasks: Iterable[Task], fresh: bool) -> None:
         """Begin to schedule, and return when that is under way. `fresh` runs `at_start` tasks."""
@@ -98,7 +98,7 @@ class Engine:
                     cursor = 0
                 scope = host if shared and (policy.on_every_server or once_a_boot) else ""
                 known = (prints[id(trigger)], cursor) if self.scheduling else ("", 0)
-                accounts.append(account := Account(task, scope, *known, made))
+                accounts.append(account := TaskState(task, scope, *known, made))
                 self.accounts[task.name] = account
         self.journal.enrol(accounts, partial(self._schedule, accounts, None, fresh))
 
@@ -122,7 +122,7 @@ class Engine:
             self.upkeep.stop()
             if self.journal.blind is not None:
                 self.journal.blind.step_down()
-            self.journal.post(partial(peers.set_role, role="retiring"))
+            self.journal.post(partial(nodes.set_role, role="retiring"))
 
     @property
     def busy(self) -> bool:
@@ -138,7 +138,7 @@ class Engine:
     def close(self) -> None:
         self.retire()
         self.heartbeat.stop()
-        self.journal.close(peers.leave)
+        self.journal.close(nodes.leave)
 
     def wrote(self, batch: Batch, began: float) -> None:
         if batch.joining and batch.last_served is not None:
@@ -158,7 +158,9 @@ class Engine:
         self.events.emit(Event("ledger_up"))
         self._enrol_again(_OUTAGE)
 
-    def _schedule(self, accounts: Sequence[Account], cause: Cause | None, fresh: bool) -> None:
+    def _schedule(
+        self, accounts: Sequence[TaskState], cause: MissReason | None, fresh: bool
+    ) -> None:
         if not self.scheduling:
             return
         current = [a for a in accounts if self.accounts.get(a.task.name) is a]
@@ -181,7 +183,7 @@ class Engine:
         if not run.id:
             self._owed.add(run.account)
 
-    def _enrol_again(self, cause: Cause) -> None:
+    def _enrol_again(self, cause: MissReason) -> None:
         """Go on from the cursors in the ledger."""
         if self.scheduling:
             accounts = list(self.accounts.values())

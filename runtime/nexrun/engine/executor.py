@@ -9,7 +9,7 @@ from nexrun.engine.admission import UNREACHABLE, Admission, call_hook
 from nexrun.engine.events import Event, Events
 from nexrun.engine.locks import Locks
 from nexrun.engine.settings import Limits
-from nexrun.ledger import orders
+from nexrun.ledger import controls
 from nexrun.ledger.journal import Journal
 from nexrun.runners import capture
 from nexrun.runners.command import invoke
@@ -18,13 +18,13 @@ from nexrun.runners.isolated import Isolation
 from nexrun.runners.process import Pipe, run_program
 from nexrun.runners.run import Run, active_run
 from nexrun.runners.verdict import is_one_of, verdict_on
-from nexrun.schedule.durations import brief
-from nexrun.schedule.task import Hook, Policy
-from nexrun.schedule.work import Call, Command, Shell
 from nexrun.system.tracebacks import full_text
+from nexrun.tasks.task import Hook, Policy
+from nexrun.tasks.work import Call, Command, Shell
 from nexrun.text import storable
 from nexrun.timers.clock import Clock, Waiter
-from nexrun.timers.registry import name_of
+from nexrun.timers.user_timers import name_of
+from nexrun.triggers.durations import format_duration
 
 _SAVE_OUTPUT_EVERY = 0.5
 _ATTEMPTS_KEPT = 50
@@ -63,7 +63,7 @@ class Executor:
         if (run := self.find(id)) is not None:
             cancel(run, reason)
         else:
-            self._journal.post(lambda posting: orders.order_kill(posting.db, id, reason))
+            self._journal.post(lambda tx: controls.order_kill(tx.db, id, reason))
 
     def has_news(self, run: Run) -> None:
         if not self._unsaved:
@@ -148,7 +148,7 @@ class Executor:
         run.attempts = [*run.attempts[1 - _ATTEMPTS_KEPT :], past]
         run.traceback = run.traceback or traceback
         delay = retry.delay(run.attempt)
-        fields = {"attempt": run.attempt, "reason": reason, "retry_in": brief(delay)}
+        fields = {"attempt": run.attempt, "reason": reason, "retry_in": format_duration(delay)}
         capture.logged(run, "warning", "attempt failed", fields)
         self._journal.progress(run)
         self.admission.leave(run)

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from nexrun.engine.executor import Executor
 from nexrun.engine.scheduler import Scheduler
-from nexrun.ledger import orders, peers
+from nexrun.ledger import controls, nodes
 from nexrun.ledger.batch import Batch
 from nexrun.ledger.journal import Journal
-from nexrun.ledger.posting import Posting
-from nexrun.ledger.values import LEASE, Account, Peer, Record
+from nexrun.ledger.models import LEASE, Node, RunRecord, TaskState
+from nexrun.ledger.transaction import WriteTransaction
 from nexrun.runners.guard import cancel, where
 from nexrun.runners.run import Run
 from nexrun.system import vitals
@@ -30,9 +30,9 @@ _STEP, _SKEW = 100, 25
 
 
 class Sighting(NamedTuple):
-    alive: list[Peer]
-    dead: list[Peer]
-    taken_over: list[Record]
+    alive: list[Node]
+    dead: list[Node]
+    taken_over: list[RunRecord]
     kills: list[tuple[int, str]]
     now: int
 
@@ -48,9 +48,9 @@ class Heartbeat:
         page: vitals.Vitals,
         on_step: Callable[[float], object],
     ) -> None:
-        self.peers: list[Peer] = []
+        self.peers: list[Node] = []
         self.lag = 0.0
-        self.heirs: Mapping[str, Account] | None = None
+        self.heirs: Mapping[str, TaskState] | None = None
         """While it schedules, its tasks: it then settles dead daemons' runs, and retries these."""
         self._clock = clock
         self._journal = journal
@@ -152,26 +152,28 @@ class Heartbeat:
         for run in filter(self._is_exposed, self._executor.runs):
             cancel(run, reason)
 
-    def _look(self, posting: Posting) -> Sighting:
+    def _look(self, tx: WriteTransaction) -> Sighting:
         """Runs in the ledger's thread."""
-        db, me, heirs = posting.db, posting.me, self.heirs
-        leapt = posting.now - self._clock.wall() > _AMNESTY * 1000
+        db, me, heirs = tx.db, tx.me, self.heirs
+        leapt = tx.now - self._clock.wall() > _AMNESTY * 1000
         settled = not leapt and self._clock.monotonic() - self._in_touch_since > _AMNESTY
-        seen = Sighting([], [], [], orders.kills_for(db, me.id), posting.now)
-        for peer in peers.listed_as_up(db):
+        seen = Sighting([], [], [], controls.kills_for(db, me.id), tx.now)
+        for peer in nodes.not_stopped(db):
             if peer.id == me.id:
                 continue
-            if self._host is not None and peers.is_alive(
-                db, peer, me.place, self._host, posting.now
-            ):
+            if self._host is not None and nodes.is_alive(db, peer, me.place, self._host, tx.now):
                 seen.alive.append(peer)
             elif heirs is not None and (settled or peer.place == me.place or not db.shared):
                 by_key = {account.key: account for account in list(heirs.values())}
                 seen.dead.append(peer)
-                seen.taken_over.extend(peers.bury(posting, peer, partial(self._retry, by_key)))
+                seen.taken_over.extend(
+                    nodes.recover_dead_node(tx, peer, partial(self._retry, by_key))
+                )
         return seen
 
-    def _retry(self, accounts: dict[int, Account], key: int, slot: int, attempt: int) -> Run | None:
+    def _retry(
+        self, accounts: dict[int, TaskState], key: int, slot: int, attempt: int
+    ) -> Run | None:
         account = accounts.get(key)
         retry = account.task.policy.retry if account else None
         if account is None or retry is None or attempt > retry.times:
@@ -191,7 +193,7 @@ class Heartbeat:
             self._executor.start(record)  # type: ignore[arg-type]
         for id, reason in seen.kills:
             if (run := self._executor.find(id)) is not None:
-                self._journal.post(partial(orders.confirm_kill, run=id, stack=where(run)))
+                self._journal.post(partial(controls.confirm_kill, run=id, stack=where(run)))
                 cancel(run, reason)
         if self._journal.db.shared:
             me = self._journal.me

@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from functools import partial
 
-from nexrun.ledger import peers
+from nexrun.ledger import nodes
 from nexrun.ledger.journal import Journal
 from nexrun.runners.guard import wait_for_turn
 from nexrun.runners.run import Run
@@ -31,7 +31,7 @@ class Locks:
     def release(self, run: Run, name: str) -> None:
         """Let go of one lock early."""
         if not self._journal.is_local(run.account):
-            self._journal.post(partial(peers.release_lock, name=name, run=run.id))
+            self._journal.post(partial(nodes.release_lock, name=name, run=run.id))
         self._drop(run, name)
 
     def release_all(self, run: Run) -> None:

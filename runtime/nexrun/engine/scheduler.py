@@ -5,12 +5,12 @@ from functools import partial
 
 from nexrun.engine.executor import Executor
 from nexrun.ledger.journal import Journal
-from nexrun.ledger.values import NOBODY, Account, Cause, Claim
+from nexrun.ledger.models import NOBODY, Claim, MissReason, TaskState
 from nexrun.runners.run import Run
-from nexrun.schedule.triggers import Trigger
 from nexrun.timers.clock import Clock
+from nexrun.triggers.trigger import Trigger
 
-BUSY = Cause("the daemon was too busy, or held up")
+BUSY = MissReason("the daemon was too busy, or held up")
 
 # All in milliseconds. A slot that is later than its grace falls under the catch-up rule.
 _GRACE, _FLEET_GRACE = 250, 1000
@@ -37,7 +37,7 @@ class Group:
         self.trigger = trigger
         self.after = after
         self.slot = trigger.after(after)
-        self.accounts: dict[Account, None] = {}
+        self.accounts: dict[TaskState, None] = {}
         self.timer = 0
         self.unstarted: list[float] = []  # when each claim in flight should have started
         self.blocked = False
@@ -56,17 +56,17 @@ class Scheduler:
         self._ahead = ahead
         self._grace = _FLEET_GRACE if journal.db.shared else _GRACE
         self._groups: dict[Trigger, Group] = {}
-        self._places: dict[Account, Group | object] = {}  # its group, or the token of its replay
+        self._places: dict[TaskState, Group | object] = {}  # its group, or the token of its replay
 
-    def add(self, accounts: Iterable[Account], cause: Cause) -> None:
+    def add(self, accounts: Iterable[TaskState], cause: MissReason) -> None:
         """Schedule enrolled tasks from their cursors on. `cause` explains what they missed."""
-        alike: dict[tuple[int, int], list[Account]] = {}
+        alike: dict[tuple[int, int], list[TaskState]] = {}
         for account in accounts:
             alike.setdefault((id(account.task.trigger), account.cursor), []).append(account)
         for (_, cursor), members in alike.items():
             self._join(members, cursor, cause)
 
-    def remove(self, account: Account) -> None:
+    def remove(self, account: TaskState) -> None:
         group = self._places.pop(account, None)
         if isinstance(group, Group):
             del group.accounts[account]
@@ -78,7 +78,7 @@ class Scheduler:
             self._dissolve(group)
         self._places.clear()
 
-    def claimed_through(self, account: Account) -> int:
+    def claimed_through(self, account: TaskState) -> int:
         group = self._places.get(account)
         return group.after if isinstance(group, Group) else account.cursor
 
@@ -88,7 +88,7 @@ class Scheduler:
             if (slot := group.slot) is not None:
                 yield from [(slot, account.task.name) for account in group.accounts]
 
-    def replan(self, cause: Cause) -> None:
+    def replan(self, cause: MissReason) -> None:
         """Wall time has moved against the timers."""
         for group in list(self._groups.values()):
             if not group.blocked:
@@ -103,7 +103,7 @@ class Scheduler:
 
         self._send(Claim([run], 0, NOBODY, answered, kind=kind))
 
-    def _join(self, accounts: list[Account], after: int, cause: Cause) -> None:
+    def _join(self, accounts: list[TaskState], after: int, cause: MissReason) -> None:
         trigger, now = accounts[0].task.trigger, int(self._clock.wall())
         if (group := self._groups.get(trigger)) is None:
             group = self._groups[trigger] = Group(trigger, now)
@@ -128,7 +128,7 @@ class Scheduler:
             min(_LEAD + _LEAD_FOR_EACH * len(group.accounts), _LONGEST_LEAD) if self._ahead else 0
         )
 
-    def _arm(self, group: Group, cause: Cause) -> None:
+    def _arm(self, group: Group, cause: MissReason) -> None:
         if group.slot is None or not group.accounts:
             self._dissolve(group)
         else:
@@ -139,7 +139,7 @@ class Scheduler:
                 wait / 1000, self._fire, group, cause if wait < 0 else BUSY
             )
 
-    def _fire(self, group: Group, cause: Cause) -> None:
+    def _fire(self, group: Group, cause: MissReason) -> None:
         if self.check_clock():
             return
         now, slot = self._clock.wall(), group.slot
@@ -157,7 +157,7 @@ class Scheduler:
         self._arm(group, BUSY)
 
     def _advance(
-        self, group: Group, accounts: list[Account], after: int, through: int, cause: Cause
+        self, group: Group, accounts: list[TaskState], after: int, through: int, cause: MissReason
     ) -> int:
         """Deal with the slots in (after, through]. Returns the last of them, or else `after`."""
         now, first = int(self._clock.wall()), group.trigger.after(after)
@@ -182,7 +182,7 @@ class Scheduler:
             after = slot
         return after
 
-    def _replay(self, account: Account, token: object, after: int, cause: Cause) -> None:
+    def _replay(self, account: TaskState, token: object, after: int, cause: MissReason) -> None:
         """`catch_up(every=True)`: each slot in the window, oldest first, one at a time."""
         if self._places.get(account) is not token:
             return
@@ -201,13 +201,13 @@ class Scheduler:
             self._send(Claim([run], after, cause, partial(self._granted, None, go_on)))
 
     def _claim_in_turn(
-        self, group: Group, accounts: list[Account], after: int, slot: int, cause: Cause
+        self, group: Group, accounts: list[TaskState], after: int, slot: int, cause: MissReason
     ) -> None:
         """In a fleet each slot falls to one host. The others ask later, in case it is dead."""
         rank, size = self.share
         if size > 1:
-            mine: list[Account] = []
-            theirs: list[Account] = []
+            mine: list[TaskState] = []
+            theirs: list[TaskState] = []
             for account in accounts:
                 is_mine = account.scope or hash((account.key, slot)) % size == rank
                 (mine if is_mine else theirs).append(account)
@@ -227,10 +227,10 @@ class Scheduler:
     def _claim(
         self,
         group: Group | None,
-        accounts: list[Account],
+        accounts: list[TaskState],
         after: int,
         slot: int,
-        cause: Cause,
+        cause: MissReason,
         missed: bool = False,
     ) -> None:
         if group is not None and group.deferred is not None:

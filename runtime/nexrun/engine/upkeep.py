@@ -8,7 +8,7 @@ from nexrun.ledger import results, retention
 from nexrun.ledger.batch import Batch
 from nexrun.ledger.database import Database, LedgerError
 from nexrun.ledger.journal import Journal
-from nexrun.ledger.values import Account
+from nexrun.ledger.models import TaskState
 from nexrun.system.logs import log
 from nexrun.timers.clock import Clock
 
@@ -19,7 +19,7 @@ _PRUNE_AFTER = 100
 
 class Upkeep:
     def __init__(
-        self, clock: Clock, journal: Journal, accounts: Mapping[str, Account], size: int
+        self, clock: Clock, journal: Journal, accounts: Mapping[str, TaskState], size: int
     ) -> None:
         self._clock = clock
         self._journal = journal
@@ -130,4 +130,4 @@ class Upkeep:
 
     def _fold(self, ids: list[int]) -> None:
         if ids and self._on:
-            self._journal.write(lambda posting: retention.fold(posting.db, ids))
+            self._journal.write(lambda tx: retention.summarize(tx.db, ids))

@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from math import inf
 
-from nexrun.ledger.accounts import within
 from nexrun.ledger.batch import Batch
 from nexrun.ledger.database import LedgerError
 from nexrun.ledger.lane import Lane
 from nexrun.ledger.mark import Mark
-from nexrun.ledger.values import MANUAL, NOBODY, Account, Claim, Record, Span
+from nexrun.ledger.models import MANUAL, NOBODY, Claim, RunRecord, Span, TaskState
+from nexrun.ledger.registration import within
 from nexrun.system.hostlocks import HostLocks
 from nexrun.system.logs import log
 from nexrun.timers.clock import Clock
@@ -56,7 +56,7 @@ class Blind:
         self._clock.cancel(self._timer)
         self._locks.release(_LEADER)
 
-    def grant(self, claim: Claim, is_local: Callable[[Account], bool]) -> bool:
+    def grant(self, claim: Claim, is_local: Callable[[TaskState], bool]) -> bool:
         """Start the claim's local runs once the mark covers them. Whether to keep it for later."""
         slot, manual = claim.slot, claim.kind == MANUAL
         claim.records = [record for record in claim.records if is_local(record.account)]
@@ -80,7 +80,7 @@ class Blind:
             return False
         return bool(claim.records)
 
-    def keeps(self, record: Record) -> bool:
+    def keeps(self, record: RunRecord) -> bool:
         """Whether the run's result is worth holding on to."""
         if record.id < self._dropped_below < 0:
             return False
@@ -88,7 +88,7 @@ class Blind:
         return True
 
     def hand_in(
-        self, batch: Batch, accounts: Iterable[Account], is_local: Callable[[Account], bool]
+        self, batch: Batch, accounts: Iterable[TaskState], is_local: Callable[[TaskState], bool]
     ) -> None:
         """Make the batch account for every slot that the mark covers."""
         self._handed_in = self._span
@@ -98,7 +98,7 @@ class Blind:
             span, accounts = self._inherited, [a for a in batch.enrolling if not a.enrolled]
         else:
             return
-        if records := [Record(a, span[1]) for a in accounts if a.cursor and is_local(a)]:
+        if records := [RunRecord(a, span[1]) for a in accounts if a.cursor and is_local(a)]:
             batch.unrecorded = span
             batch.settling = [Claim(records, 0, NOBODY, None, missed=True)]
 
@@ -127,7 +127,7 @@ class Blind:
         self._from = max(after, self._span[1] if self._span else 0)
         (self._locks.take if self._span else self._locks.release)(_BLINDFOLD)
 
-    def _is_fresh(self, account: Account, slot: int) -> bool:
+    def _is_fresh(self, account: TaskState, slot: int) -> bool:
         """Whether it is sure, without the ledger, that the slot has not started."""
         unknown = 0 if account.enrolled else max(account.made, self._claimed)
         past = max(self._from, account.cursor, unknown, self._started.get(account.task.name, 0))

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from functools import lru_cache
 
-from nexrun.ledger.accounts import read_spans, within, without, write_spans
 from nexrun.ledger.database import Row
-from nexrun.ledger.posting import Posting
-from nexrun.ledger.values import MANUAL, SCHEDULED, Account, Claim, Record, Span
-from nexrun.schedule.triggers import Trigger
+from nexrun.ledger.models import MANUAL, SCHEDULED, Claim, RunRecord, Span, TaskState
+from nexrun.ledger.registration import read_spans, within, without, write_spans
+from nexrun.ledger.transaction import WriteTransaction
+from nexrun.triggers.trigger import Trigger
 
 _UNRECORDED = "it may have run while the ledger could not be written"
 _NEVER = 2**62
@@ -31,12 +31,12 @@ _GAP = """
     SELECT v.*, 0, ?, ?, ?, ? FROM v"""
 
 
-def claim(posting: Posting, claims: Sequence[Claim], unrecorded: Span | None = None) -> None:
+def claim(tx: WriteTransaction, claims: Sequence[Claim], unrecorded: Span | None = None) -> None:
     """Give an id to each record that wins its slot. In `unrecorded`, slots may have started."""
     manual = [record for one in claims if one.kind == MANUAL for record in one.records]
-    _open(posting, [(_number(posting, r), r.account.key, r.slot) for r in manual], MANUAL)
+    _open(tx, [(_number(tx, r), r.account.key, r.slot) for r in manual], MANUAL)
     claims = [one for one in claims if one.kind != MANUAL]
-    db, unusual = posting.db, _unusual(posting, claims)
+    db, unusual = tx.db, _unusual(tx, claims)
     won: list[Row] = []
     gaps: list[Row] = []
     moved: dict[int, None] = {}
@@ -52,21 +52,21 @@ def claim(posting: Posting, claims: Sequence[Claim], unrecorded: Span | None = N
                 moved[key] = None
                 if one.missed or cursor < one.after:
                     spans = without((cursor, slot if one.missed else slot - 1), spent)
-                    gaps += _gap_rows(posting, record.account, spans, one, unrecorded)
+                    gaps += _gap_rows(tx, record.account, spans, one, unrecorded)
                     if len(gaps) >= _GAPS_AT_ONCE:
-                        _write_gaps(posting, gaps)
+                        _write_gaps(tx, gaps)
                 if one.missed or (spent and within(spent, slot)):
                     continue
-            won.append((_number(posting, record), key, slot))
+            won.append((_number(tx, record), key, slot))
     if won:
-        _open(posting, won, SCHEDULED)
+        _open(tx, won, SCHEDULED)
         db.query(_ADVANCE, won[0][0], won[-1][0])
     cursors = [(key, unusual[key][0], write_spans(unusual[key][1])) for key in moved]
-    db.many("id cursor spent", _MOVE, cursors)
-    _write_gaps(posting, gaps)
+    db.execute_with_rows("id cursor spent", _MOVE, cursors)
+    _write_gaps(tx, gaps)
 
 
-def _unusual(posting: Posting, claims: list[Claim]) -> dict[int, tuple[int, Sequence[Span]]]:
+def _unusual(tx: WriteTransaction, claims: list[Claim]) -> dict[int, tuple[int, Sequence[Span]]]:
     """The cursor and spent spans of each task, unless its one claim simply takes its next slot."""
     asked = [
         (record.account.key, _NEVER if one.missed else one.after, one.slot)
@@ -75,34 +75,34 @@ def _unusual(posting: Posting, claims: list[Claim]) -> dict[int, tuple[int, Sequ
     ]
     if len(claims) > 1 and len(keys := {row[0] for row in asked}) < len(asked):
         asked = [(key, _NEVER, 0) for key in keys]
-    rows = posting.db.many("task after slot", _UNUSUAL, asked)
+    rows = tx.db.execute_with_rows("task after slot", _UNUSUAL, asked)
     return {key: (cursor, read_spans(spent)) for key, cursor, spent in rows}
 
 
-def _number(posting: Posting, record: Record) -> int:
+def _number(tx: WriteTransaction, record: RunRecord) -> int:
     if record.id <= 0:
-        record.id = posting.next_id
-        posting.next_id += 1
+        record.id = tx.next_id
+        tx.next_id += 1
     return record.id
 
 
-def _open(posting: Posting, rows: Sequence[Row], kind: int) -> None:
+def _open(tx: WriteTransaction, rows: Sequence[Row], kind: int) -> None:
     """Until the result is written, the start is taken to be the slot, or now if that is past."""
-    now, me = posting.now, posting.me
-    posting.db.many("id task slot", _OPEN, rows, now, now + 5000, now, kind, me.id, me.host)
+    now, me = tx.now, tx.me
+    tx.db.execute_with_rows("id task slot", _OPEN, rows, now, now + 5000, now, kind, me.id, me.host)
 
 
-def _write_gaps(posting: Posting, gaps: list[Row]) -> None:
-    columns, me = "id task slot last_slot count outcome reason", posting.me
-    posting.db.many(columns, _GAP, gaps, posting.now, SCHEDULED, me.id, me.host)
+def _write_gaps(tx: WriteTransaction, gaps: list[Row]) -> None:
+    columns, me = "id task slot last_slot count outcome reason", tx.me
+    tx.db.execute_with_rows(columns, _GAP, gaps, tx.now, SCHEDULED, me.id, me.host)
     gaps.clear()
 
 
 def _gap_rows(
-    posting: Posting, account: Account, spans: list[Span], by: Claim, unrecorded: Span | None
+    tx: WriteTransaction, account: TaskState, spans: list[Span], by: Claim, unrecorded: Span | None
 ) -> list[Row]:
     parts = [(span, "missed") for span in spans]
-    if unrecorded is not None and (account.scope or not posting.db.shared):
+    if unrecorded is not None and (account.scope or not tx.db.shared):
         sure = [part for span in spans for part in without(span, [unrecorded])]
         unsure = [part for span in spans for part in without(span, sure)]
         parts = sorted([(s, "missed") for s in sure] + [(s, "interrupted") for s in unsure])
@@ -112,10 +112,10 @@ def _gap_rows(
             first, last, count = measured
             missed = outcome == "missed"
             reason = by.cause.words(account.task.zone, last) if missed else _UNRECORDED
-            rows.append((id := posting.new_id(), account.key, first, last, count, outcome, reason))
-            posting.unrun[id] = account
-            posting.lost[outcome] += count
-            posting.judge(account.key, "missed", reason)
+            rows.append((id := tx.new_id(), account.key, first, last, count, outcome, reason))
+            tx.unrun[id] = account
+            tx.lost[outcome] += count
+            tx.judge(account.key, "missed", reason)
     return rows
 
 

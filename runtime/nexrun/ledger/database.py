@@ -16,11 +16,11 @@ class LedgerError(NexrunError):
     """The ledger cannot be used just now."""
 
 
-class Refused(LedgerError):
+class LedgerAccessError(LedgerError):
     """The server is there, and says no to this user or database."""
 
 
-class Unreadable(NexrunError):
+class LedgerFormatError(NexrunError):
     """The ledger is damaged or too new. Waiting will not help, and it must not be written to."""
 
 
@@ -42,7 +42,9 @@ class Database(ABC):
     def query(self, sql: str, *values: object) -> list[Row]: ...
 
     @abstractmethod
-    def many(self, columns: str, sql: str, rows: Sequence[Row], *values: object) -> list[Row]:
+    def execute_with_rows(
+        self, columns: str, sql: str, rows: Sequence[Row], *values: object
+    ) -> list[Row]:
         """Run `sql` over a table `v` of these rows, in few statements: each one costs the GIL."""
 
     @abstractmethod
@@ -60,7 +62,7 @@ class Database(ABC):
         """Writers take turns, so their logic needs no row locks. Returns the server's time."""
 
     @abstractmethod
-    def _explained(self, error: BaseException) -> BaseException: ...
+    def _translate_error(self, error: BaseException) -> BaseException: ...
 
     def verify(self) -> None:  # noqa: B027
         """Look for damage, as far as that is quick."""
@@ -72,7 +74,7 @@ class Database(ABC):
         rows = self.query(sql, *values)
         return rows[0][0] if rows else None
 
-    def packed(self, columns: str, source: str, *values: object) -> list[Any]:
+    def query_as_json(self, columns: str, source: str, *values: object) -> list[Any]:
         """Many rows as one value: beside a busy loop, each row would wait for the GIL."""
         sql = f"SELECT {self.json_rows.format(columns)} FROM {source}"
         rows: list[Any] = json.loads(self.value(sql, *values) or "[]")
@@ -85,7 +87,7 @@ class Database(ABC):
             yield self.now
             self.query("COMMIT")
         except BaseException as error:
-            explained = self._explained(error)
+            explained = self._translate_error(error)
             self._abandon()
             raise explained from None
 
@@ -97,7 +99,7 @@ def is_postgres(url: str) -> bool:
     return url.lower().startswith(("postgresql://", "postgres://"))
 
 
-def connect(url: str, state: StateFolder | None, patience: float = 5.0) -> Database:
+def connect(url: str, state: StateFolder | None, timeout: float = 5.0) -> Database:
     """With no URL, the SQLite ledger of the state folder; with no folder either, one in memory."""
     if is_postgres(url):
         require_extra("postgres", "a PostgreSQL ledger", "psycopg")
@@ -110,4 +112,4 @@ def connect(url: str, state: StateFolder | None, patience: float = 5.0) -> Datab
         )
     from nexrun.ledger.sqlite import SQLite
 
-    return SQLite(state, patience)
+    return SQLite(state, timeout)

@@ -7,10 +7,10 @@ from typing import Any, Protocol, TypeVar
 
 from nexrun.ledger.batch import Batch
 from nexrun.ledger.blind import Blind
-from nexrun.ledger.database import Database, LedgerError, Unreadable
+from nexrun.ledger.database import Database, LedgerError, LedgerFormatError
 from nexrun.ledger.lane import Lane
-from nexrun.ledger.posting import Posting
-from nexrun.ledger.values import Account, Claim, Pause, Peer, Record
+from nexrun.ledger.models import Claim, Node, Pause, RunRecord, TaskState
+from nexrun.ledger.transaction import WriteTransaction
 from nexrun.timers.clock import Clock, Waiter
 
 T = TypeVar("T")
@@ -29,12 +29,12 @@ class Journal:
     """One batch is being written while the next one gathers."""
 
     listener: Listener
-    accounts: Mapping[str, Account]
+    accounts: Mapping[str, TaskState]
 
     def __init__(
         self,
         clock: Clock,
-        me: Peer,
+        me: Node,
         writer: tuple[Database, Lane],
         reader: tuple[Database, Lane],
         blind: Blind | None,
@@ -52,11 +52,11 @@ class Journal:
         self._writing = self._closed = False
         self._timer, self._due = 0, inf
 
-    def is_local(self, account: Account) -> bool:
+    def is_local(self, account: TaskState) -> bool:
         """Whether only this host can run the task."""
         return bool(account.scope) or not self.db.shared
 
-    def enrol(self, accounts: Sequence[Account], then: Callable[[], object]) -> None:
+    def enrol(self, accounts: Sequence[TaskState], then: Callable[[], object]) -> None:
         """Calls `then` when the accounts have their cursors, or the ledger has failed."""
         self._next.enrolling += accounts
         self._afterwards(lambda _: then())
@@ -68,12 +68,12 @@ class Journal:
         else:
             self._claim_blind(claim)
 
-    def progress(self, record: Record) -> None:
+    def progress(self, record: RunRecord) -> None:
         if self.fault is None:
             self._next.progress[record] = None
             self._flush_within(0)
 
-    def finish(self, record: Record) -> None:
+    def finish(self, record: RunRecord) -> None:
         if self.fault is None or self.blind is None or self.blind.keeps(record):
             self._next.results.append(record)
             # Others may be waiting for its lock; or a crash now would get it run again.
@@ -82,7 +82,7 @@ class Journal:
             elif self._due == inf:
                 self._flush_within(_GATHER)
 
-    def write(self, fn: Callable[[Posting], T]) -> T:
+    def write(self, fn: Callable[[WriteTransaction], T]) -> T:
         """Call `fn` in the next transaction, and wait for its answer."""
         self._check()
         index = len(self._next.calls)
@@ -91,7 +91,7 @@ class Journal:
         return answer
 
     def post(
-        self, fn: Callable[[Posting], T], then: Callable[[T], object] = lambda _: None
+        self, fn: Callable[[WriteTransaction], T], then: Callable[[T], object] = lambda _: None
     ) -> None:
         """The same without waiting. If the ledger fails, `then` is not called."""
         if self.fault is None:
@@ -105,7 +105,7 @@ class Journal:
         self._afterwards(lambda _: waiter.wake())
         waiter.wait()
 
-    def take_lock(self, name: str, record: Record) -> int:
+    def take_lock(self, name: str, record: RunRecord) -> int:
         """Ask for a fleet-wide lock, which ends with the run. Returns the id of its holder."""
         self._check()
         record.holds_fleet_lock = True
@@ -145,12 +145,12 @@ class Journal:
         job = partial(batch.write, self.db, self.me, self._clock)
         self._lane.submit(job, partial(self._flushed, batch, self._clock.monotonic()))
 
-    def close(self, last: Callable[[Posting], object]) -> None:
+    def close(self, last: Callable[[WriteTransaction], object]) -> None:
         """Make one more try at writing everything, even if the ledger is down."""
         waiter = Waiter(self._clock)
         self._next.calls.append(last)
         self._next.afterwards.append(lambda _: waiter.wake())
-        if not isinstance(self.fault, Unreadable):
+        if not isinstance(self.fault, LedgerFormatError):
             self._flush_within(0, despite_fault=True)
             waiter.wait(8)
         self._closed = True
@@ -237,7 +237,7 @@ class Journal:
                 kept.claims.append(claim)
             else:
                 self._claim_blind(claim)
-        if not isinstance(error, Unreadable):
+        if not isinstance(error, LedgerFormatError):
             self._flush_within(_RETRY, despite_fault=True)
 
     def _claim_blind(self, claim: Claim) -> None:

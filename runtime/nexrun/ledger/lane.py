@@ -7,7 +7,7 @@ from typing import Any
 
 from gevent import get_hub
 
-from nexrun.system.native import SimpleQueue, start_thread
+from nexrun.system.threads import SimpleQueue, start_thread
 
 Then = Callable[[Any, BaseException | None], object]
 

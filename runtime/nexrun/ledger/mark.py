@@ -3,7 +3,7 @@
 import os
 import struct
 
-from nexrun.ledger.values import Span
+from nexrun.ledger.models import Span
 from nexrun.system.state import StateFolder, boot_id
 
 _LAYOUT = struct.Struct("<qqq40s")

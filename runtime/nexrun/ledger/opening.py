@@ -6,13 +6,13 @@ from functools import partial
 
 from gevent import Timeout
 
-from nexrun.ledger import orders, peers, schema
+from nexrun.ledger import controls, nodes, schema
 from nexrun.ledger.blind import Blind
 from nexrun.ledger.database import Database, LedgerError, connect
 from nexrun.ledger.journal import Journal
 from nexrun.ledger.lane import Lane
 from nexrun.ledger.mark import Mark
-from nexrun.ledger.values import Pause, Peer
+from nexrun.ledger.models import Node, Pause
 from nexrun.system.state import StateFolder
 from nexrun.timers.clock import Clock
 
@@ -27,8 +27,8 @@ def open_journal(clock: Clock, state: StateFolder, url: str, role: str) -> Journ
     reader.deadline = partial(_deadline, reader, _READER_PATIENCE)
     pauses, claimed = ({}, 0) if reader.shared else _first_look(reader)
     id = int.from_bytes(os.urandom(6))
-    state.locks.take(peers.life_lock(id))
-    me = Peer(id, state.host(), peers.place_of(state), os.getpid(), role, int(time.time() * 1000))
+    state.locks.take(nodes.life_lock(id))
+    me = Node(id, state.host(), nodes.place_of(state), os.getpid(), role, int(time.time() * 1000))
     blind = Blind(clock, Mark(state), state.locks, claimed) if role == "serve" else None
     journal = Journal(clock, me, (writer, Lane()), (reader, Lane()), blind)
     journal.pauses = pauses
@@ -42,7 +42,7 @@ def _first_look(db: Database) -> tuple[dict[str, Pause], int]:
             found = schema.format_of(db)
             db.verify()
             if found:
-                return orders.pauses(db), db.value("SELECT max(cursor) FROM tasks") or 0
+                return controls.pauses(db), db.value("SELECT max(cursor) FROM tasks") or 0
     except LedgerError:
         db.close()
     return {}, 0

@@ -10,7 +10,7 @@ import psycopg
 from psycopg.conninfo import conninfo_to_dict
 
 from nexrun.errors import NexrunError
-from nexrun.ledger.database import Database, LedgerError, Refused, Row
+from nexrun.ledger.database import Database, LedgerAccessError, LedgerError, Row
 
 _WRITERS_TURN = 0x6E657872756E  # "nexrun"
 _TEXT = {"name", "scope", "fingerprint", "zone", "spent", "outcome", "reason", "output"}
@@ -68,7 +68,9 @@ class Postgres(Database):
             pass
         return cursor.fetchall() if cursor.rownumber is not None else []
 
-    def many(self, columns: str, sql: str, rows: Sequence[Row], *values: object) -> list[Row]:
+    def execute_with_rows(
+        self, columns: str, sql: str, rows: Sequence[Row], *values: object
+    ) -> list[Row]:
         if not rows:
             return []
         arrays = map(_array, columns.split(), zip(*rows, strict=True))
@@ -81,7 +83,7 @@ class Postgres(Database):
 
     def prepare(self) -> None:
         if (encoding := self.value("SHOW server_encoding")) not in ("UTF8", "SQL_ASCII"):
-            raise Refused(
+            raise LedgerAccessError(
                 f"the ledger {self.name} has the encoding {encoding}, which cannot hold all that "
                 "runs print; create the database with ENCODING 'UTF8'"
             )
@@ -123,7 +125,7 @@ class Postgres(Database):
             now = self.value(sql)
         return now
 
-    def _explained(self, error: BaseException) -> BaseException:
+    def _translate_error(self, error: BaseException) -> BaseException:
         if not isinstance(error, psycopg.Error):
             return error
         text = " ".join(str(error).partition("\n")[0].split())
@@ -131,7 +133,7 @@ class Postgres(Database):
             text = text.replace(self._password, "***").replace(unquote(self._password), "***")
         # A failure to connect carries no SQLSTATE.
         refused = re.search("authentication|password|does not exist|permission denied|pg_hba", text)
-        return (Refused if refused else LedgerError)(
+        return (LedgerAccessError if refused else LedgerError)(
             f"the ledger {self.name} cannot be used: {text}"
         )
 

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from nexrun.ledger.database import Database
+from nexrun.ledger.models import MANUAL, SCHEDULED, SUMMARY, TROUBLES
 from nexrun.ledger.schema import FAILED, NEWEST_FIRST, OLDEST_FIRST
-from nexrun.ledger.values import FOLDED, MANUAL, SCHEDULED, TROUBLES
 
 
-class Line(NamedTuple):
+class RunRow(NamedTuple):
     """A row of the history: one run, or `count` slots from `slot` through `last_slot`."""
 
     id: int
@@ -38,16 +38,16 @@ _COLUMNS = """runs.id, name, zone, kind, slot, last_slot, count, started, finish
     outcome, reason, host, daemon"""
 
 
-def lines(db: Database, ids: str, *values: object) -> list[Line]:
+def rows(db: Database, ids: str, *values: object) -> list[RunRow]:
     """The rows whose ids a query selects, newest first."""
     sql = (
         f"SELECT {_COLUMNS} FROM runs CROSS JOIN tasks WHERE tasks.id = task AND runs.id IN ({ids})"
     )
-    return sorted(map(Line._make, db.query(sql, *values)), reverse=True)
+    return sorted(map(RunRow._make, db.query(sql, *values)), reverse=True)
 
 
-def line(db: Database, id: int) -> Line | None:
-    return next(iter(lines(db, "?", id)), None) if 0 < id < 2**62 else None
+def row(db: Database, id: int) -> RunRow | None:
+    return next(iter(rows(db, "?", id)), None) if 0 < id < 2**62 else None
 
 
 def names(db: Database) -> list[str]:
@@ -68,48 +68,48 @@ def zone_of(db: Database, name: str | None) -> str | None:
 
 def newest(
     db: Database, keys: Sequence[int] | None, limit: int, failed: bool = False
-) -> list[Line]:
+) -> list[RunRow]:
     sql = "SELECT id FROM runs WHERE {} ORDER BY id DESC LIMIT ?"
     if keys is None:
-        return lines(db, sql.format(FAILED if failed else "true"), limit)
+        return rows(db, sql.format(FAILED if failed else "true"), limit)
     if failed:  # "+ 0" steers SQLite to the index of failures
         sql = sql.format(f"{FAILED} AND task + 0 = ?")
     else:
         sql = f"SELECT id FROM runs WHERE task = ? {NEWEST_FIRST} LIMIT ?"
-    found = [row for key in keys for row in lines(db, sql, key, limit)]
+    found = [row for key in keys for row in rows(db, sql, key, limit)]
     return sorted(found, reverse=True)[:limit]
 
 
-def latest_started(db: Database, keys: Sequence[int]) -> Line | None:
+def latest_started(db: Database, keys: Sequence[int]) -> RunRow | None:
     sql = f"SELECT id FROM runs WHERE task = ? AND started IS NOT NULL {NEWEST_FIRST} LIMIT 1"
-    return max((row for key in keys for row in lines(db, sql, key)), default=None)
+    return max((row for key in keys for row in rows(db, sql, key)), default=None)
 
 
-def latest_of_each(db: Database) -> list[Line]:
+def latest_of_each(db: Database) -> list[RunRow]:
     """For each task, its last row that is settled."""
-    return lines(
+    return rows(
         db,
         f"""SELECT (SELECT id FROM runs WHERE task = t.id AND outcome <> 'running'
                    {NEWEST_FIRST} LIMIT 1) FROM tasks t""",
     )
 
 
-def going(db: Database) -> list[Line]:
-    return lines(db, "SELECT id FROM runs WHERE outcome = 'running'")
+def running(db: Database) -> list[RunRow]:
+    return rows(db, "SELECT id FROM runs WHERE outcome = 'running'")
 
 
-def around(db: Database, key: int, instant: int) -> list[Line]:
+def around(db: Database, key: int, instant: int) -> list[RunRow]:
     """The last row that begins at or before the instant, and the row after it."""
     own = "SELECT id FROM runs WHERE task = ?"
     sql = f"{own} AND slot <= ? AND kind <> {MANUAL} {NEWEST_FIRST} LIMIT 1"
-    before = lines(db, sql, key, instant)
+    before = rows(db, sql, key, instant)
     sql = f"{own} AND id > ? AND kind = {SCHEDULED} {OLDEST_FIRST} LIMIT 1"
-    return before + lines(db, sql, key, before[0].id if before else 0)
+    return before + rows(db, sql, key, before[0].id if before else 0)
 
 
-def folded(db: Database, key: int) -> list[Line]:
+def summaries(db: Database, key: int) -> list[RunRow]:
     """The rows that count the task's pruned runs."""
-    return lines(db, f"SELECT id FROM runs WHERE task = ? AND kind = {FOLDED}", key)
+    return rows(db, f"SELECT id FROM runs WHERE task = ? AND kind = {SUMMARY}", key)
 
 
 def details(db: Database, id: int) -> Details:
@@ -122,7 +122,7 @@ def details(db: Database, id: int) -> Details:
 
 def troubles(db: Database) -> dict[str, str]:
     source = "(SELECT name, max(trouble) AS worst FROM tasks WHERE trouble > 0 GROUP BY name) t"
-    return {name: TROUBLES[rank] for name, rank in db.packed("name, worst", source)}
+    return {name: TROUBLES[rank] for name, rank in db.query_as_json("name, worst", source)}
 
 
 def last_served(db: Database) -> int | None:

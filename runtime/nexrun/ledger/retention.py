@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 
 from nexrun.ledger.database import Database
+from nexrun.ledger.models import SUMMARY
 from nexrun.ledger.schema import NEWEST_FIRST, OLDEST_FIRST
-from nexrun.ledger.values import FOLDED
-from nexrun.schedule.zones import DAY
+from nexrun.triggers.zones import DAY
 
 STEP = 2000
 ROW_SIZE = 170
 # A very long gap may come from a wrong clock. Its row is what makes those slots due again.
-_PRUNABLE = f"""task = ? AND kind <> {FOLDED} AND outcome <> 'running'
+_PRUNABLE = f"""task = ? AND kind <> {SUMMARY} AND outcome <> 'running'
     AND (outcome <> 'missed' OR last_slot - slot < {30 * DAY})"""
 
 _SURPLUS = f"""
@@ -27,8 +27,8 @@ _AGED = f"""
 _TOTALS = f"""
     SELECT task, outcome, min(runs.id), min(slot), max(last_slot), sum(count), max(finished),
         max(runs.id)
-    FROM v CROSS JOIN runs WHERE runs.id = v.id AND kind <> {FOLDED} GROUP BY task, outcome"""
-_FIRST_GOING = """
+    FROM v CROSS JOIN runs WHERE runs.id = v.id AND kind <> {SUMMARY} GROUP BY task, outcome"""
+_FIRST_RUNNING = """
     SELECT task + 0, min(id) FROM runs WHERE outcome = 'running' AND id < ? GROUP BY task + 0"""
 
 
@@ -43,8 +43,8 @@ def expired(db: Database, task: int, now: float) -> list[int]:
         "SELECT keep_runs, keep_days, pruned FROM tasks WHERE id = ?", task
     )[0]
     old = int(now - days * DAY)
-    rows = db.packed("id", f"({_SURPLUS}) surplus", task, pruned, task, runs)
-    rows += db.packed("id", f"({_AGED}) aged", task, old, old, task, old, old, 2**62)
+    rows = db.query_as_json("id", f"({_SURPLUS}) surplus", task, pruned, task, runs)
+    rows += db.query_as_json("id", f"({_AGED}) aged", task, old, old, task, old, old, 2**62)
     return [id for (id,) in rows]
 
 
@@ -72,16 +72,18 @@ def oldest(db: Database, task: int, size: int) -> tuple[list[int], int]:
     return ids, freed
 
 
-def fold(db: Database, ids: Sequence[int]) -> None:
+def summarize(db: Database, ids: Sequence[int]) -> None:
     """Replace runs with one counted row for each task and outcome."""
     rows = [(id,) for id in ids]
-    totals = db.many("id", _TOTALS, rows)
-    db.many("id", "DELETE FROM details WHERE run IN (SELECT id FROM v)", rows)
-    db.many("id", f"DELETE FROM runs WHERE id IN (SELECT id FROM v) AND kind <> {FOLDED}", rows)
-    going: dict[int, int] = dict(db.query(_FIRST_GOING, max(ids, default=0)))
+    totals = db.execute_with_rows("id", _TOTALS, rows)
+    db.execute_with_rows("id", "DELETE FROM details WHERE run IN (SELECT id FROM v)", rows)
+    db.execute_with_rows(
+        "id", f"DELETE FROM runs WHERE id IN (SELECT id FROM v) AND kind <> {SUMMARY}", rows
+    )
+    running: dict[int, int] = dict(db.query(_FIRST_RUNNING, max(ids, default=0)))
     for task, outcome, id, first, last, count, finished, newest in totals:
         sql = f"""
-            DELETE FROM runs WHERE task = ? AND outcome = ? AND kind = {FOLDED}
+            DELETE FROM runs WHERE task = ? AND outcome = ? AND kind = {SUMMARY}
             RETURNING id, slot, last_slot, count, finished"""
         for old in db.query(sql, task, outcome):
             id, first, last = min(id, old[0]), min(first, old[1]), max(last, old[2])
@@ -89,10 +91,10 @@ def fold(db: Database, ids: Sequence[int]) -> None:
         db.query(
             f"""INSERT INTO runs (id, task, kind, slot, last_slot, count, finished, attempt,
                                   outcome, reason, daemon, host)
-                VALUES (?, ?, {FOLDED}, ?, ?, ?, ?, 0, ?, 'older runs, pruned', 0, '')""",
+                VALUES (?, ?, {SUMMARY}, ?, ?, ?, ?, 0, ?, 'older runs, pruned', 0, '')""",
             *(id, task, first, last, int(count), finished, outcome),
         )
         if outcome == "succeeded":
             # The next search starts here, but never beyond a run that may yet succeed.
-            limit = min(newest, going.get(task, 2**62) - 1)
+            limit = min(newest, running.get(task, 2**62) - 1)
             db.query("UPDATE tasks SET pruned = ? WHERE id = ?", limit, task)

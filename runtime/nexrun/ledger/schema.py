@@ -1,6 +1,6 @@
 """The tables, and the steps from one format to the next. Instants are in milliseconds."""
 
-from nexrun.ledger.database import Database, Unreadable
+from nexrun.ledger.database import Database, LedgerFormatError
 
 # To change the format, append a step. Never edit one: users' ledgers have been through it.
 MIGRATIONS = (
@@ -51,7 +51,7 @@ def format_of(db: Database) -> int:
 
 def known_format(db: Database, found: int) -> int:
     if found > len(MIGRATIONS):
-        raise Unreadable(
+        raise LedgerFormatError(
             f"the ledger {db.name} has format {found}, from a newer nexrun, and was left as it is; "
             f"this one reads up to format {len(MIGRATIONS)}, so upgrade nexrun"
         )

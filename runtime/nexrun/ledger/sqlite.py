@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import lru_cache
 from itertools import chain
 
-from nexrun.ledger.database import Database, LedgerError, Row, Unreadable
+from nexrun.ledger.database import Database, LedgerError, LedgerFormatError, Row
 from nexrun.system.state import StateFolder
 
 FILE = "ledger.db"
@@ -18,16 +18,18 @@ class SQLite(Database):
     key_type = "INTEGER"
     json_rows = "json_group_array(json_array({}))"
 
-    def __init__(self, state: StateFolder | None, patience: float) -> None:
+    def __init__(self, state: StateFolder | None, timeout: float) -> None:
         self.name = state / FILE if state else ":memory:"
         self._state = state
-        self._patience = patience
+        self._timeout = timeout
         self._connection: sqlite3.Connection | None = None
 
     def query(self, sql: str, *values: object) -> list[Row]:
         return self._connected().execute(sql, values).fetchall()
 
-    def many(self, columns: str, sql: str, rows: Sequence[Row], *values: object) -> list[Row]:
+    def execute_with_rows(
+        self, columns: str, sql: str, rows: Sequence[Row], *values: object
+    ) -> list[Row]:
         found, start, execute = [], 0, self._connected().execute
         while start < len(rows):
             # Powers of two keep the prepared statements few.
@@ -66,7 +68,7 @@ class SQLite(Database):
         if self._connection is None:
             made = sqlite3.connect(
                 self._state.touch(FILE) if self._state else self.name,
-                timeout=self._patience,
+                timeout=self._timeout,
                 isolation_level=None,
                 check_same_thread=False,
                 cached_statements=256,
@@ -92,15 +94,15 @@ class SQLite(Database):
             raise self._damaged("it holds another program's tables")
         return bool(ours)
 
-    def _explained(self, error: BaseException) -> BaseException:
+    def _translate_error(self, error: BaseException) -> BaseException:
         if not isinstance(error, sqlite3.Error):
             return error
         if getattr(error, "sqlite_errorname", "").startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")):
             return self._damaged(error)
         return LedgerError(f"the ledger {self.name} cannot be used: {error}")
 
-    def _damaged(self, how: object) -> Unreadable:
-        return Unreadable(
+    def _damaged(self, how: object) -> LedgerFormatError:
+        return LedgerFormatError(
             f"the ledger {self.name} is damaged ({how}) and was left as it is; restore it from a "
             "backup, or move it and its -wal and -shm files away to start with an empty history"
         )

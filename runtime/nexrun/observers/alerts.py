@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 
 from gevent import Timeout
 
+from nexrun.delivery_queue import DeliveryQueue, with_retries
 from nexrun.engine.events import Event, Events
 from nexrun.errors import NexrunError, require_extra
-from nexrun.observers.courier import Courier, with_retries
 from nexrun.text import plural, printable, redact
 
 if TYPE_CHECKING:
@@ -63,7 +63,7 @@ def _keep_urls_out_of_the_log() -> None:
         logging.getLogger(f"urllib3.{module}").addFilter(lambda _: not _sending.get())
 
 
-class _Alerter(Courier[Event]):
+class _Alerter(DeliveryQueue[Event]):
     def __init__(self, receiver: "Apprise", number: int, host: str) -> None:
         self._name = f"an alert to URL number {number}"
         super().__init__(self._name, self._alert, 100_000)

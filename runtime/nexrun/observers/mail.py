@@ -5,11 +5,11 @@ import shutil
 
 from gevent import Timeout
 
+from nexrun.delivery_queue import DeliveryQueue
 from nexrun.engine.events import Event, Events
-from nexrun.observers.courier import Courier
 from nexrun.runners.process import Pipe, ProcessFailed, run_program
-from nexrun.schedule.work import Shell
 from nexrun.system.logs import log
+from nexrun.tasks.work import Shell
 from nexrun.text import printable
 
 _PATIENCE = 60.0
@@ -20,7 +20,7 @@ def sendmail() -> str | None:
 
 
 def attach(events: Events) -> None:
-    courier = Courier("mail", _deliver, 1000)
+    courier = DeliveryQueue("mail", _deliver, 1000)
 
     def finished(event: Event) -> None:
         run = event.run

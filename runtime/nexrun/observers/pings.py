@@ -10,9 +10,9 @@ from urllib.parse import quote, unquote, urlsplit
 from gevent import Timeout
 from gevent.lock import Semaphore
 
+from nexrun.delivery_queue import DeliveryQueue, with_retries
 from nexrun.engine.events import Event, Events
-from nexrun.observers.courier import Courier, with_retries
-from nexrun.schedule.task import Task
+from nexrun.tasks.task import Task
 from nexrun.text import redact
 from nexrun.timers.clock import Clock
 
@@ -36,7 +36,7 @@ class Pings:
     def __init__(self, events: Events, daemon: int) -> None:
         self._events = events
         self._daemon = daemon
-        self._couriers: dict[str, Courier[Ping]] = {}
+        self._couriers: dict[str, DeliveryQueue[Ping]] = {}
         self._listening = False
         self._timer = 0
 
@@ -71,7 +71,7 @@ class Pings:
             if len(self._couriers) > _MOST_URLS:
                 self._couriers = {u: c for u, c in self._couriers.items() if c.busy}
             what = f"a ping to {urlsplit(url).hostname}"
-            self._couriers[url] = Courier(what, partial(_deliver, what, url), 100)
+            self._couriers[url] = DeliveryQueue(what, partial(_deliver, what, url), 100)
         self._couriers[url].send(ping)
 
 

@@ -4,8 +4,8 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from nexrun.operations.reports import Json
-from nexrun.system import wire
+from nexrun.operations.ledger_api import Json
+from nexrun.system import ipc
 from nexrun.system.state import StateFolder
 
 _PATIENCE = 5.5  # any run that can be ended has ended by then
@@ -17,10 +17,10 @@ def await_end(state: StateFolder, look: Callable[[], list[Json]]) -> list[Json]:
     while True:
         time.sleep(0.05)
         runs = look()
-        going = [run["id"] for run in runs if run["outcome"] == "running"]
-        if not going or time.monotonic() > give_up:
+        running = [run["id"] for run in runs if run["outcome"] == "running"]
+        if not running or time.monotonic() > give_up:
             return runs
         # Only the supervisor can reach a run that holds its worker's loop.
-        with suppress(OSError), wire.connect(state, wire.SUPERVISOR, 0.5) as supervisor:
+        with suppress(OSError), ipc.connect(state, ipc.SUPERVISOR, 0.5) as supervisor:
             supervisor.recv(100)
-            supervisor.sendall(wire.encode({"op": "kill", "runs": going[:200]}))
+            supervisor.sendall(ipc.encode({"op": "kill", "runs": running[:200]}))

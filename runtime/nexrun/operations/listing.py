@@ -7,38 +7,38 @@ from typing import NamedTuple
 
 from nexrun.engine.settings import environment
 from nexrun.ledger import queries
-from nexrun.ledger.queries import Line
-from nexrun.ledger.values import Pause, pause_of
-from nexrun.operations.reports import Json, Reports, line_as_json
-from nexrun.schedule.english import describe
-from nexrun.schedule.task import Task
-from nexrun.schedule.times import iso
+from nexrun.ledger.models import Pause, pause_of
+from nexrun.ledger.queries import RunRow
+from nexrun.operations.ledger_api import Json, LedgerAPI, row_as_json
+from nexrun.tasks.task import Task
+from nexrun.triggers.describe import describe
+from nexrun.triggers.times import iso
 
 
-class Standing(NamedTuple):
+class TaskStatuses(NamedTuple):
     """Where every task stands."""
 
     now: int
     pauses: Mapping[str, Pause] = {}
     troubles: Mapping[str, str] = {}
-    going: Mapping[str, int] = {}
-    last: Mapping[str, Line] = {}
+    running: Mapping[str, int] = {}
+    last: Mapping[str, RunRow] = {}
 
     def state(self, task: Task) -> str:
         if not task.runs_in(environment()):
             return "disabled"
         if self.pauses and pause_of(self.pauses, task.name, self.now):
             return "paused"
-        return "running" if task.name in self.going else self.troubles.get(task.name, "active")
+        return "running" if task.name in self.running else self.troubles.get(task.name, "active")
 
 
-def standing(reports: Reports) -> Standing:
-    last = {line.task: line for line in reversed(queries.latest_of_each(reports.db))}
-    going = Counter(line.task for line in reports.going())
-    return Standing(reports.now, reports.pauses(), queries.troubles(reports.db), going, last)
+def standing(ledger: LedgerAPI) -> TaskStatuses:
+    last = {line.task: line for line in reversed(queries.latest_of_each(ledger.db))}
+    running = Counter(line.task for line in ledger.running())
+    return TaskStatuses(ledger.now, ledger.pauses(), queries.troubles(ledger.db), running, last)
 
 
-def rows(tasks: Iterable[Task], standing: Standing, after: int, count: int) -> Iterator[Json]:
+def rows(tasks: Iterable[Task], standing: TaskStatuses, after: int, count: int) -> Iterator[Json]:
     shared: dict[int, tuple[str, str, list[str | None]]] = {}
     for task in tasks:
         if (timing := shared.get(id(task.timing))) is None:
@@ -53,6 +53,6 @@ def rows(tasks: Iterable[Task], standing: Standing, after: int, count: int) -> I
             "timezone": timing[1],
             "next": [] if state == "disabled" else timing[2],
             "state": state,
-            "last": last and line_as_json(last),
+            "last": last and row_as_json(last),
             "description": task.policy.description,
         }

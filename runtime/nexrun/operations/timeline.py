@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from nexrun.ledger.values import pause_of
-from nexrun.operations import digests
-from nexrun.operations.views import Board, Entry, Views
-from nexrun.schedule.zones import DAY
+from nexrun.ledger import overview
+from nexrun.ledger.models import pause_of
+from nexrun.operations.dashboard import Dashboard, TaskPage, TaskView
+from nexrun.triggers.zones import DAY
 
 ROWS = 25
 _STEP = 30 * 60_000
@@ -19,7 +19,7 @@ _LAYERS = (
 )
 
 
-class Mark(NamedTuple):
+class Segment(NamedTuple):
     """`slots` slots that fared alike. `run` is the newest of them, if they are past."""
 
     start: int
@@ -29,19 +29,19 @@ class Mark(NamedTuple):
     run: int | None = None
 
 
-def tracks(views: Views, board: Board) -> Iterator[tuple[Entry, list[Mark]]]:
-    now = views.now()
-    past: dict[str, list[Mark]] = {entry.task.name: [] for entry in board.entries}
-    rows = views.read(lambda reports: digests.activity(reports.db, past, now - DAY, _STEP))
-    for name, start, end, outcome, slots, run in views.operations.gently(rows):
+def tracks(dashboard: Dashboard, board: TaskPage) -> Iterator[tuple[TaskView, list[Segment]]]:
+    now = dashboard.now()
+    past: dict[str, list[Segment]] = {entry.task.name: [] for entry in board.entries}
+    rows = dashboard.read(lambda ledger: overview.activity(ledger.db, past, now - DAY, _STEP))
+    for name, start, end, outcome, slots, run in dashboard.operations.yielding(rows):
         end = now if outcome == "running" else int(end)
         start = max(start, now - DAY)
-        past[name].append(Mark(start, max(start, end), outcome, slots, run))
+        past[name].append(Segment(start, max(start, end), outcome, slots, run))
     for entry in board.entries:
         yield entry, _merged([*past[entry.task.name], *_coming(entry, now)])
 
 
-def _coming(entry: Entry, now: int) -> Iterator[Mark]:
+def _coming(entry: TaskView, now: int) -> Iterator[Segment]:
     task, after = entry.task, now
     pauses = {entry.pause.task: entry.pause} if entry.pause else {}
     while entry.row["next"] and (slot := task.trigger.after(after)) and slot <= now + DAY:
@@ -49,11 +49,11 @@ def _coming(entry: Entry, now: int) -> Iterator[Mark]:
         count = task.trigger.count(slot - 1, after)
         end = task.trigger.latest(slot, after) if 1 < count < 4 else after
         outcome = "paused" if pause_of(pauses, task.name, slot) else "due"
-        yield Mark(slot, end if end and count > 1 else slot, outcome, count)
+        yield Segment(slot, end if end and count > 1 else slot, outcome, count)
 
 
-def _merged(marks: Iterable[Mark]) -> list[Mark]:
-    merged: list[Mark] = []
+def _merged(marks: Iterable[Segment]) -> list[Segment]:
+    merged: list[Segment] = []
     for mark in sorted(marks, key=lambda mark: (_LAYERS.index(mark.outcome), mark.start)):
         last = merged[-1] if merged else None
         if last and last.outcome == mark.outcome and mark.start - last.end <= _TOUCHING:

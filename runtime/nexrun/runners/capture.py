@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, TextIO
 
-from nexrun.runners.output import Output
+from nexrun.output import Output
 from nexrun.runners.run import Run, going_run
 from nexrun.system.logs import LEVELS, Fields, log
 from nexrun.system.tracebacks import full_text

@@ -19,7 +19,7 @@ def invoke(commands: Mapping[str, click.Command], argv: Sequence[str]) -> None:
         raise SystemExit(done.exit_code) from None
 
 
-def misuse(command: click.Command, argv: Sequence[str]) -> str | None:
+def usage_error(command: click.Command, argv: Sequence[str]) -> str | None:
     """What is wrong with these arguments. No callback runs, and no file is looked for."""
     context = click.Context(command, info_name=argv[0], **command.context_settings)
     try:

@@ -10,10 +10,10 @@ from greenlet import getcurrent, greenlet
 
 from nexrun import aio
 from nexrun.runners.run import Run, active_run
-from nexrun.schedule.durations import brief
 from nexrun.system.logs import log
 from nexrun.system.tracebacks import stack_text
 from nexrun.timers.clock import Waiter
+from nexrun.triggers.durations import format_duration
 
 # Seconds from each throw to the next. The first gap is the time that clean-up code gets.
 _GAPS = (3.0, 0.5, 0.5)
@@ -31,7 +31,7 @@ class Deadline(gevent.Timeout):
         self.seconds = seconds
 
     def __str__(self) -> str:
-        return f"it passed its deadline of {brief(self.seconds or 0)}"
+        return f"it passed its deadline of {format_duration(self.seconds or 0)}"
 
 
 class Cancelled(BaseException):

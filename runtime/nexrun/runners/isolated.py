@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 from nexrun.runners import capture
 from nexrun.runners.process import Pipe, ProcessFailed, run_program
 from nexrun.runners.run import Run
-from nexrun.schedule.task import Task
-from nexrun.schedule.work import Call, Shell
 from nexrun.system.logs import LEVELS, log
 from nexrun.system.tracebacks import summary
+from nexrun.tasks.task import Task
+from nexrun.tasks.work import Call, Shell
 
 _LONGEST_MESSAGE = 1024 * 1024
 
@@ -63,7 +63,7 @@ class Isolation:
             if b"__main__" not in packed and (self._app or type(task.work) is Call):
                 return packed
             problem = "it belongs to the running program"
-        raise task.mistake(
+        raise task.error(
             f"the fresh process of an isolated run cannot rebuild this work ({problem}); "
             "use a function at the top level of a module, with plain arguments"
         )

@@ -12,8 +12,8 @@ from typing import Any
 import gevent
 from gevent.event import Event
 
-from nexrun.schedule.work import Shell
 from nexrun.system.spawn import ProcessGroup, exit_text, memory_file
+from nexrun.tasks.work import Shell
 
 GRACE = 2.0
 """Seconds between TERM and KILL."""

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any, Protocol
 import gevent
 
 from nexrun import aio
-from nexrun.ledger.values import Account, Record
-from nexrun.runners.output import Output
-from nexrun.schedule.durations import Duration, parse_duration
-from nexrun.schedule.zones import to_datetime
+from nexrun.ledger.models import RunRecord, TaskState
+from nexrun.output import Output
 from nexrun.timers.clock import Clock
+from nexrun.triggers.durations import Duration, parse_duration
+from nexrun.triggers.zones import to_datetime
 
 if TYPE_CHECKING:
     from structlog.typing import FilteringBoundLogger
@@ -32,7 +32,7 @@ class Executor(Protocol):
         """Its greenlet could not be ended, and was set aside."""
 
 
-class Run(Record):
+class Run(RunRecord):
     """`id`, `attempt` and `outcome` are as in the ledger. In hooks, `error` is what it raised."""
 
     __slots__ = (
@@ -40,8 +40,8 @@ class Run(Record):
         *("patient", "stopping", "unsaved", "waits_until", "when_done"),
     )
 
-    def __init__(self, account: Account, slot: int, executor: Executor) -> None:
-        Record.__init__(self, account, slot)
+    def __init__(self, account: TaskState, slot: int, executor: Executor) -> None:
+        RunRecord.__init__(self, account, slot)
         self.executor = executor
         self.error: BaseException | None = None
         self.guard: Guard | None = None

@@ -11,15 +11,15 @@ import gevent
 from greenlet import getcurrent, greenlet, settrace
 
 from nexrun import aio
-from nexrun.ledger.orders import KILLED
+from nexrun.ledger.controls import KILLED
 from nexrun.runners.guard import STOPPED, Guard, cancel, park_forever, set_aside
 from nexrun.runners.interrupt import is_safe, raise_in
 from nexrun.runners.run import Run, active_run, going_run
-from nexrun.schedule.durations import brief
 from nexrun.system.libc import SignalTimer
 from nexrun.system.logs import log
 from nexrun.system.tracebacks import stack_text, users_frames
 from nexrun.system.vitals import DEADLINE, HELD_SINCE, HOLDER, KILL, NAME, Vitals
+from nexrun.triggers.durations import format_duration
 
 _LOOK = 0.05
 _LOOK_AGAIN = 0.0005
@@ -155,8 +155,9 @@ class Watchdog:
             self._warned.clear()
         self._warned[culprit] = now
         log.warning(
-            f"the loop is held, which delays every other task and timer, for {brief(now - since)}",
+            f"the loop is held, which delays every other task and timer, "
+            f"for {format_duration(now - since)}",
             **({"task": culprit, "run": run.id} if run else {"callback": culprit}),
             at=f"{place.f_code.co_filename}:{place.f_lineno}",
-            mend="give this work to a task with .isolated()",
+            hint="give this work to a task with .isolated()",
         )

@@ -8,8 +8,8 @@ from functools import cached_property, lru_cache
 from typing import Any
 
 from nexrun.errors import NexrunError
-from nexrun.system.outlet import Outlet
-from nexrun.text import listed, printable, quoted, redact
+from nexrun.system.background_writer import BackgroundWriter
+from nexrun.text import join_words, printable, quoted, redact
 
 LEVELS = {"debug": 10, "info": 20, "warning": 30, "error": 40, "critical": 50}
 Fields = dict[str, Any]
@@ -21,7 +21,7 @@ _encode = json.JSONEncoder(default=repr, skipkeys=True).encode
 class Log:
     def __init__(self) -> None:
         self.level = LEVELS["info"]
-        self.outlet = Outlet(2)
+        self.writer = BackgroundWriter(2)
         style = os.environ.get("NEXRUN_LOG_FORMAT", "").strip().lower()
         self.as_json = style != "text" if style else not os.isatty(2)
         self._reported = 0
@@ -29,7 +29,7 @@ class Log:
     def set_level(self, name: str) -> None:
         word = name.strip().lower()
         if (level := LEVELS.get("warning" if word == "warn" else word)) is None:
-            raise NexrunError(f"the log level is {listed(LEVELS, 'or')}, not {quoted(name)}")
+            raise NexrunError(f"the log level is {join_words(LEVELS, 'or')}, not {quoted(name)}")
         self.level = level
 
     def info(self, event: str, **fields: Any) -> None:
@@ -44,8 +44,8 @@ class Log:
     def write(self, level: str, event: str, fields: Fields) -> None:
         if LEVELS[level] < self.level:
             return
-        if self._put(level, event, fields) and self.outlet.dropped > self._reported:
-            lost, self._reported = self.outlet.dropped - self._reported, self.outlet.dropped
+        if self._put(level, event, fields) and self.writer.dropped > self._reported:
+            lost, self._reported = self.writer.dropped - self._reported, self.writer.dropped
             self._put("warning", "log lines were dropped: nobody read them", {"count": lost})
 
     def _put(self, level: str, event: str, fields: Fields) -> bool:
@@ -57,7 +57,7 @@ class Log:
             elif type(value) not in _SCALARS:
                 whole[key] = _plain(value)
         line = self._render(second, ms, whole)
-        return self.outlet.write(f"{line}\n".encode(errors="backslashreplace"))
+        return self.writer.write(f"{line}\n".encode(errors="backslashreplace"))
 
     @cached_property
     def _render(self) -> Callable[[int, int, Fields], str]:

@@ -11,7 +11,7 @@ from types import ModuleType, SimpleNamespace
 from typing import IO, Any
 
 from nexrun.system.libc import LINUX
-from nexrun.system.native import original
+from nexrun.system.threads import original
 
 
 @cache

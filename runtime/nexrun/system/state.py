@@ -55,7 +55,7 @@ class StateFolder:
         try:
             if not os.path.isdir(self.path):
                 os.makedirs(self.path, 0o700, exist_ok=True)
-                _hand_over(self.path, os.path.dirname(self.path))
+                _chown_like(self.path, os.path.dirname(self.path))
             elif os.stat(self.path).st_mode & 0o077 == 0 or os.listdir(self.path):
                 return
         except OSError as error:
@@ -66,7 +66,7 @@ class StateFolder:
                 os.open(self / ".gitignore", os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w"
             ) as file:
                 file.write("*\n")
-            self.hand_over(".gitignore")
+            self.chown_to_owner(".gitignore")
 
     def unusable(self, error: OSError) -> NexrunError:
         return NexrunError(
@@ -82,7 +82,7 @@ class StateFolder:
         except OSError as error:
             raise self.unusable(error) from None
         if os.fstat(fd).st_nlink == 1:
-            self.hand_over(name)
+            self.chown_to_owner(name)
         return fd
 
     def touch(self, name: str) -> str:
@@ -100,8 +100,8 @@ class StateFolder:
             raise self.unusable(error) from None
         return True
 
-    def hand_over(self, name: str) -> None:
-        _hand_over(self / name, self.path)
+    def chown_to_owner(self, name: str) -> None:
+        _chown_like(self / name, self.path)
 
     def read(self, name: str) -> str:
         try:
@@ -156,7 +156,7 @@ class StateFolder:
             return False
 
 
-def _hand_over(path: str, like: str) -> None:
+def _chown_like(path: str, like: str) -> None:
     """What root makes belongs to the owner of the folder around it, who may be the service."""
     if os.geteuid() == 0:
         owner = os.stat(like)

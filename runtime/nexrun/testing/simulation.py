@@ -13,21 +13,21 @@ from nexrun.errors import NexrunError
 from nexrun.ledger import queries
 from nexrun.ledger.database import connect
 from nexrun.ledger.lane import InlineLane
-from nexrun.ledger.queries import Line
-from nexrun.ledger.values import OUTCOMES, Peer
+from nexrun.ledger.models import OUTCOMES, Node
+from nexrun.ledger.queries import RunRow
 from nexrun.observers import hooks
-from nexrun.operations.reports import pick
+from nexrun.operations.ledger_api import pick
 from nexrun.registry import Registry
 from nexrun.runners.isolated import Isolation
 from nexrun.runners.run import Run
-from nexrun.schedule.durations import Duration, parse_duration
-from nexrun.schedule.task import Task
-from nexrun.schedule.times import Moment, first_instant, parse_moment
-from nexrun.schedule.zones import machine_zone, stored_zone, to_datetime
-from nexrun.testing.patient_clock import PatientClock
-from nexrun.testing.stand_ins import Fake, LazyJournal, Understudy, VirtualTimers
-from nexrun.text import did_you_mean, listed, quoted
+from nexrun.tasks.task import Task
+from nexrun.testing.fakes import Fake, LazyJournal, Understudy, VirtualTimers
+from nexrun.testing.hybrid_clock import HybridClock
+from nexrun.text import did_you_mean, join_words, quoted
 from nexrun.timers.virtual import VirtualClock
+from nexrun.triggers.durations import Duration, parse_duration
+from nexrun.triggers.times import Moment, first_instant, parse_moment
+from nexrun.triggers.zones import machine_zone, stored_zone, to_datetime
 
 Failure = bool | int | BaseException | type[BaseException]
 
@@ -48,7 +48,7 @@ class SimulatedRun(NamedTuple):
 
 class Simulation:
     def __init__(self, app: Registry, start: float, execute: bool) -> None:
-        self.clock = PatientClock(start, self._working) if execute else VirtualClock(start)
+        self.clock = HybridClock(start, self._working) if execute else VirtualClock(start)
         self.timers = VirtualTimers(self.clock)
         self._app = app
         self._execute = execute
@@ -97,12 +97,12 @@ class Simulation:
         """What became of the slots so far, oldest first, skipped and missed ones included."""
         if outcome is not None and outcome not in OUTCOMES:
             raise NexrunError(
-                f"an outcome is {listed(OUTCOMES, 'or')}, not {quoted(outcome)}."
+                f"an outcome is {join_words(OUTCOMES, 'or')}, not {quoted(outcome)}."
                 + did_you_mean(str(outcome), OUTCOMES)
             )
-        return [_as_run(line) for line in self.lines(task) if outcome in (None, line.outcome)]
+        return [_as_run(line) for line in self.rows(task) if outcome in (None, line.outcome)]
 
-    def lines(self, task: str | None = None) -> list[Line]:
+    def rows(self, task: str | None = None) -> list[RunRow]:
         if not self._over:
             self._record()
         elif self._engine is None:
@@ -135,14 +135,14 @@ class Simulation:
 
     def _name(self, task: str) -> str:
         if not isinstance(task, str):
-            mend = did_you_mean(getattr(task, "__name__", type(task).__name__), self._app.tasks)
-            raise NexrunError(f"give the task's name, as text, not {quoted(task)}.{mend}")
+            hint = did_you_mean(getattr(task, "__name__", type(task).__name__), self._app.tasks)
+            raise NexrunError(f"give the task's name, as text, not {quoted(task)}.{hint}")
         known = queries.names(self._db) if self._engine else []
         return pick(task, {*self._app.tasks, *known}, "the app")
 
     def _boot(self) -> Engine:
         app, clock = self._app, self.clock
-        me = Peer(next(self._daemons), "simulation", "", 0, "serve", int(clock.wall()))
+        me = Node(next(self._daemons), "simulation", "", 0, "serve", int(clock.wall()))
         ledger = (self._db, InlineLane())
         self._journal = LazyJournal(clock, me, ledger, ledger, None)
         isolation = Isolation(None, "", {})
@@ -206,7 +206,7 @@ def simulate(
         yield simulation
 
 
-def _as_run(line: Line) -> SimulatedRun:
+def _as_run(line: RunRow) -> SimulatedRun:
     zone = stored_zone(line.zone)
     slot = to_datetime(line.slot, zone)
 

@@ -5,10 +5,10 @@ import time
 from collections.abc import Callable
 from typing import Any, NoReturn, TypedDict
 
-from nexrun.schedule.callables import takes_no_parameters
+from nexrun.tasks.signatures import takes_no_parameters
 from nexrun.text import quoted
 from nexrun.timers.clock import Clock
-from nexrun.timers.registry import Tick, Timers, name_of
+from nexrun.timers.user_timers import Tick, Timers, name_of
 
 __all__ = ["after", "clear", "clear_all", "exists", "ids", "info", "stats", "tick"]
 
@@ -108,14 +108,14 @@ def _check(ms: object, fn: object) -> None:
     if isinstance(ms, bool) or not isinstance(ms, int | float):
         _refuse(TypeError, ms)
     if not 1 <= ms <= _LONGEST:
-        mend = "; for longer, schedule a task with .once_at()" if ms > _LONGEST else ""
-        _refuse(ValueError, ms, mend)
+        hint = "; for longer, schedule a task with .once_at()" if ms > _LONGEST else ""
+        _refuse(ValueError, ms, hint)
     if not callable(fn):
         raise TypeError(f"{quoted(fn)} is not callable; pass the function, without calling it")
 
 
-def _refuse(kind: type[Exception], ms: object, mend: str = "") -> NoReturn:
-    raise kind(f"a timer takes from 1 to {_LONGEST:,} milliseconds, not {quoted(ms)}{mend}")
+def _refuse(kind: type[Exception], ms: object, hint: str = "") -> NoReturn:
+    raise kind(f"a timer takes from 1 to {_LONGEST:,} milliseconds, not {quoted(ms)}{hint}")
 
 
 def _real_clock() -> Clock:

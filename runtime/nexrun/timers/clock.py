@@ -12,15 +12,15 @@ from nexrun.timers.queue import TimerQueue
 
 
 class Clock(ABC):
-    """Its callbacks run in `home`, the greenlet to which all others return, and never wait."""
+    """Its callbacks run in `hub`, the greenlet to which all others return, and never wait."""
 
     skew = 0.0
     """Milliseconds added to the machine's wall time, so that a fleet agrees on it."""
 
-    def __init__(self, home: greenlet, monotonic: Callable[[], float]) -> None:
-        self.home = home
+    def __init__(self, hub: greenlet, monotonic: Callable[[], float]) -> None:
+        self.hub = hub
         self.monotonic = monotonic
-        self._queue = TimerQueue(monotonic, self._stir)
+        self._queue = TimerQueue(monotonic, self._wake)
         self._ready: deque[tuple[Callable[..., Any], tuple[Any, ...]]] = deque()
 
     @abstractmethod
@@ -28,7 +28,7 @@ class Clock(ABC):
         """Milliseconds since the epoch."""
 
     @abstractmethod
-    def _stir(self) -> None:
+    def _wake(self) -> None:
         """There is work earlier than planned."""
 
     def call_at(self, moment: float, fn: Callable[..., Any], *args: Any) -> int:
@@ -40,16 +40,16 @@ class Clock(ABC):
     def cancel(self, timer: int) -> None:
         queue = self._queue
         if queue.live.pop(timer, None) and not queue.live:
-            self._stir()
+            self._wake()
 
     def soon(self, fn: Callable[..., Any], *args: Any) -> None:
         """Call `fn` after everything else that is ready."""
         self._ready.append((fn, args))
         if self._queue.armed > -inf:
-            self._stir()
+            self._wake()
 
     def spawn(self, fn: Callable[..., Any], *args: Any) -> None:
-        self.soon(greenlet(fn, self.home).switch, *args)
+        self.soon(greenlet(fn, self.hub).switch, *args)
 
     def sleep(self, seconds: float) -> None:
         Waiter(self).wait(seconds)
@@ -72,7 +72,7 @@ class Waiter:
             timer = clock.call_later(seconds, self._resume) if seconds < inf else 0
             self._greenlet = getcurrent()
             try:
-                clock.home.switch()
+                clock.hub.switch()
             finally:
                 self._greenlet = None
                 clock.cancel(timer)

@@ -28,7 +28,7 @@ class RealClock(Clock):
     def wall(self) -> float:
         return time.time() * 1000 + self.skew
 
-    def _stir(self) -> None:
+    def _wake(self) -> None:
         if self._queue.armed > -inf:
             self._queue.armed = -inf
             self._hub.loop.run_callback(self._turn)
@@ -77,7 +77,7 @@ def _forget_in_child() -> None:
         clock._queue.clear()
         clock._ready.clear()
         clock._arm(inf)
-        clock._queue.on_earlier = clock._stir = lambda: None  # type: ignore[method-assign]
+        clock._queue.on_earlier = clock._wake = lambda: None  # type: ignore[method-assign]
         real_clock.cache_clear()
 
 

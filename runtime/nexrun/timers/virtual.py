@@ -39,5 +39,5 @@ class VirtualClock(Clock):
                 fn(*args)
         self._now = max(self._now, end)
 
-    def _stir(self) -> None:
+    def _wake(self) -> None:
         """`advance` looks at the queue after every call."""

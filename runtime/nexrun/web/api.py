@@ -8,28 +8,28 @@ from flask import request
 from flask.typing import ResponseReturnValue
 from werkzeug.exceptions import BadRequest
 
-from nexrun.ledger.values import EVERY_TASK
+from nexrun.ledger.models import EVERY_TASK
 from nexrun.operations import timeline
-from nexrun.operations.reports import Json, line_as_json
-from nexrun.operations.views import Board, Entry, Views
-from nexrun.runners.output import beyond
-from nexrun.schedule.durations import parse_duration
-from nexrun.schedule.times import iso
-from nexrun.text import listed, quoted
-from nexrun.web import asking
+from nexrun.operations.dashboard import Dashboard, TaskPage, TaskView
+from nexrun.operations.ledger_api import Json, row_as_json
+from nexrun.output import beyond
+from nexrun.text import join_words, quoted
+from nexrun.triggers.durations import parse_duration
+from nexrun.triggers.times import iso
+from nexrun.web import params
 
 
 class Api:
-    def __init__(self, views: Views) -> None:
-        self._views, self._operations = views, views.operations
-        self.questions: dict[str, Callable[..., Any]] = {
+    def __init__(self, dashboard: Dashboard) -> None:
+        self._dashboard, self._operations = dashboard, dashboard.operations
+        self.get_routes: dict[str, Callable[..., Any]] = {
             "/api/tasks": self.tasks,
             "/api/task": self.task,
             "/api/timeline": self.timeline,
             "/api/runs": self.runs,
             "/api/runs/<int:id>": self.run,
         }
-        self.orders: dict[str, Callable[..., Any]] = {
+        self.post_routes: dict[str, Callable[..., Any]] = {
             "/api/run": self.start,
             "/api/pause": self.pause,
             "/api/resume": self.resume,
@@ -37,17 +37,20 @@ class Api:
         }
 
     def tasks(self) -> Json:
-        board = self._views.board(asking.task_search())
-        return _paged(board, list(map(_entry, self._operations.gently(board.entries))))
+        board = self._dashboard.board(params.task_search())
+        return _paged(board, list(map(_entry, self._operations.yielding(board.entries))))
 
     def task(self) -> Json:
-        name = asking.text("name")
-        entry = self._views.entry(name)
-        why = self._views.why(name, asking.text("at"))
+        name = params.text("name")
+        entry = self._dashboard.entry(name)
+        why = self._dashboard.why(name, params.text("at"))
         return (_entry(entry) if entry else {"name": name, "state": "removed"}) | {"why": why}
 
     def timeline(self) -> Json:
-        board, zone = self._views.board(asking.task_search(), timeline.ROWS), self._views.zone
+        board, zone = (
+            self._dashboard.board(params.task_search(), timeline.ROWS),
+            self._dashboard.zone,
+        )
         tasks = [
             {
                 "name": entry.task.name,
@@ -56,57 +59,57 @@ class Api:
                     for mark in marks
                 ],
             }
-            for entry, marks in self._operations.gently(timeline.tracks(self._views, board))
+            for entry, marks in self._operations.yielding(timeline.tracks(self._dashboard, board))
         ]
         return _paged(board, tasks)
 
     def runs(self) -> list[Json]:
-        lines = self._views.runs(asking.run_search())
-        return list(map(line_as_json, self._operations.gently(lines)))
+        rows = self._dashboard.runs(params.run_search())
+        return list(map(row_as_json, self._operations.yielding(rows)))
 
     def run(self, id: int) -> Json:
-        start = asking.number("position", 0, 2**62)
-        line, details = self._views.run(id)
+        start = params.number("position", 0, 2**62)
+        row, details = self._dashboard.run(id)
         output, position = beyond(details.output, start)
-        return line_as_json(line) | details._asdict() | {"output": output, "position": position}
+        return row_as_json(row) | details._asdict() | {"output": output, "position": position}
 
     def start(self) -> ResponseReturnValue:
-        order = _order("task", "for")
-        name = self._task(order)
+        body = _json_body("task", "for")
+        name = self._task(body)
         if not self._operations.engine.scheduling:
             return {"error": "the daemon is stopping, and starts nothing more"}, 503
-        run = self._operations.start(name, order.get("for"))
+        run = self._operations.start(name, body.get("for"))
         return {"id": run.id, "task": run.task}, 202
 
     def pause(self) -> Json:
-        order = _order("task", "for", "reason")
+        body = _json_body("task", "for", "reason")
         try:
-            seconds = parse_duration(order["for"]) if "for" in order else None
+            seconds = parse_duration(body["for"]) if "for" in body else None
         except ValueError as error:
             raise BadRequest(str(error)) from None
-        reason = order.get("reason", "")
-        return {"message": self._operations.pause(self._task_or_all(order), seconds, reason)}
+        reason = body.get("reason", "")
+        return {"message": self._operations.pause(self._task_or_all(body), seconds, reason)}
 
     def resume(self) -> Json:
-        return {"message": self._operations.resume(self._task_or_all(_order("task")))}
+        return {"message": self._operations.resume(self._task_or_all(_json_body("task")))}
 
     def kill(self) -> Json:
-        order = _order("task", "run")
-        if len(order) != 1 or not (run := order.get("run", "0")).isascii() or not run.isdigit():
+        body = _json_body("task", "run")
+        if len(body) != 1 or not (run := body.get("run", "0")).isascii() or not run.isdigit():
             raise BadRequest('give either "task", a name, or "run", an id')
-        return {"runs": self._operations.kill(order.get("run") or self._task(order))}
+        return {"runs": self._operations.kill(body.get("run") or self._task(body))}
 
-    def _task(self, order: dict[str, str]) -> str:
-        if "task" not in order:
+    def _task(self, body: dict[str, str]) -> str:
+        if "task" not in body:
             raise BadRequest('"task" is missing')
-        return self._views.defined(order["task"]).name
+        return self._dashboard.defined(body["task"]).name
 
-    def _task_or_all(self, order: dict[str, str]) -> str | None:
+    def _task_or_all(self, body: dict[str, str]) -> str | None:
         """Every task has to be asked for: a forgotten field must not stop the whole schedule."""
-        return None if order.get("task") == EVERY_TASK else self._task(order)
+        return None if body.get("task") == EVERY_TASK else self._task(body)
 
 
-def _order(*known: str) -> dict[str, str]:
+def _json_body(*known: str) -> dict[str, str]:
     """The fields of the body that are not empty, as text."""
     try:
         body = json.loads(request.get_data())
@@ -116,14 +119,14 @@ def _order(*known: str) -> dict[str, str]:
         raise BadRequest("the body must be a JSON object")
     for name, value in body.items():
         if name not in known:
-            raise BadRequest(f"there is no field {quoted(name)}, only {listed(known)}")
+            raise BadRequest(f"there is no field {quoted(name)}, only {join_words(known)}")
         if isinstance(value, bool | list | dict):
             raise BadRequest(f"{name} cannot be {quoted(value)}")
     return {name: str(value) for name, value in body.items() if value not in (None, "")}
 
 
-def _entry(entry: Entry) -> Json:
-    recent = [{"id": line.id, "outcome": line.outcome} for line in entry.recent]
+def _entry(entry: TaskView) -> Json:
+    recent = [{"id": row.id, "outcome": row.outcome} for row in entry.recent]
     pause = entry.pause and {
         "until": iso(entry.pause.until, entry.task.zone),
         "reason": entry.pause.reason,
@@ -136,5 +139,5 @@ def _entry(entry: Entry) -> Json:
     }
 
 
-def _paged(board: Board, tasks: list[Json]) -> Json:
+def _paged(board: TaskPage, tasks: list[Json]) -> Json:
     return {"page": board.page, "pages": board.pages, "counts": board.counts, "tasks": tasks}

@@ -16,9 +16,9 @@ from gevent.pywsgi import WSGIHandler, WSGIServer
 from werkzeug import Request, Response
 from werkzeug.utils import redirect
 
-from nexrun.operations.live import Operations
-from nexrun.web.access import Access
-from nexrun.web.site import make_site
+from nexrun.operations.daemon_api import DaemonAPI
+from nexrun.web.app import make_app
+from nexrun.web.auth import Authenticator
 
 _LONGEST_HEAD, _LONGEST_BODY = 32 * 1024, 8 * 1024
 _REQUEST_PATIENCE, _SEND_PATIENCE = 5.0, 20.0
@@ -29,11 +29,11 @@ _LENGTH = re.compile(rb"\ncontent-length:[ \t]*(\d{1,100})", re.I)
 
 
 class WebServer:
-    def __init__(self, listener: socket.socket, operations: Operations) -> None:
+    def __init__(self, listener: socket.socket, operations: DaemonAPI) -> None:
         self._host, self._port = listener.getsockname()[:2]
-        self._access = Access(operations.state)
+        self._auth = Authenticator(operations.state)
         self._connections = Pool()
-        self._server = _Server(listener, make_site(operations, self._access), self._connections)
+        self._server = _Server(listener, make_app(operations, self._auth), self._connections)
 
     def start(self) -> None:
         self._server.start()
@@ -51,7 +51,7 @@ class WebServer:
         """The token is in the fragment, which a browser sends to no server or proxy."""
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self._host, self._host)
         place = f"[{host}]" if ":" in host else host
-        return f"http://{place}:{self._port}/#token={self._access.token}"
+        return f"http://{place}:{self._port}/#token={self._auth.token}"
 
 
 class _Refusal(Exception):
@@ -61,10 +61,10 @@ class _Refusal(Exception):
 class _Server(WSGIServer):
     max_accept = 8
 
-    def __init__(self, listener: Any, site: Any, connections: Pool) -> None:
+    def __init__(self, listener: Any, app: Any, connections: Pool) -> None:
         super().__init__(
             listener,
-            site,
+            app,
             spawn=connections,
             log=None,
             error_log=None,  # it would quote bad requests, with any token in them

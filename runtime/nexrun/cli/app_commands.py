@@ -1,0 +1,50 @@
+"""The app's own commands: each runs in this process, or in the daemon if it says so."""
+
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import click
+
+from nexrun.cli.client import ask
+from nexrun.cli.context import CliContext
+from nexrun.cli.display import echo_err
+
+
+def app_command(context: CliContext, name: str) -> click.Command | None:
+    app = context.app(optional=name != "cache:clear" or context.state.has(""))
+    if (command := app.commands.get(name)) is None:
+        return None
+    if name in app.in_daemon:
+        return _InDaemon(context, name, command)
+    if command.callback is not None:
+        command.callback = partial(_call, command.callback)
+    return command
+
+
+def _call(callback: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    from nexrun import aio
+
+    return aio.call(partial(callback, *args, **kwargs))
+
+
+class _InDaemon(click.Command):
+    """Hands its arguments on untouched: the daemon parses them."""
+
+    def __init__(self, context: CliContext, name: str, real: click.Command) -> None:
+        super().__init__(name, help=real.help, short_help=real.short_help, hidden=real.hidden)
+        self._site, self._real = context, real
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        if "--help" in args:
+            self._real.make_context(ctx.info_name, list(args), ctx.parent)
+        ctx.meta["nexrun.argv"] = [str(self.name), *args]
+        return []
+
+    def invoke(self, ctx: click.Context) -> None:
+        try:
+            sys.exit(ask(self._site.state, "command", timeout=None, argv=ctx.meta["nexrun.argv"]))
+        except KeyboardInterrupt:
+            echo_err("\nThe command goes on in the daemon until it ends.")
+            sys.exit(130)

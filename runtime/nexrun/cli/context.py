@@ -1,0 +1,97 @@
+"""What a command works on: an app, its state folder and its ledger, each found when needed."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from nexrun.app_location import DEFAULT, AppLocation, locate, require, state_of
+from nexrun.cli.display import echo_err, stdout_to_stderr
+from nexrun.daemon.options import LEDGER_URL
+from nexrun.errors import NexrunError
+from nexrun.system.state import StateFolder
+
+if TYPE_CHECKING:
+    from nexrun.daemon.loader import Crontabs
+    from nexrun.ledger.database import Database
+    from nexrun.operations.ledger_api import LedgerAPI
+    from nexrun.registry import Registry
+
+
+class NoLedger(NexrunError):
+    pass
+
+
+class CliContext:
+    def __init__(self, app: str | None, state_dir: str | None) -> None:
+        self._app, self._state_dir = app, state_dir
+        self._loaded: Registry | None = None
+
+    @cached_property
+    def target(self) -> AppLocation | None:
+        return locate(self._app)
+
+    @cached_property
+    def state(self) -> StateFolder:
+        return state_of(None if self._state_dir else self.target, self._state_dir)
+
+    @cached_property
+    def ledger_url(self) -> str:
+        return os.environ.get("NEXRUN_LEDGER", "").strip() or self.state.read(LEDGER_URL)
+
+    def target_beside(self, crontabs: "Crontabs") -> AppLocation | None:
+        """Crontabs run by themselves, unless an app is named too."""
+        return None if crontabs and self._app is None else require(self.target)
+
+    def left_out(self, crontabs: "Crontabs") -> str | None:
+        """A remark, if the working folder's app gives way to crontabs."""
+        if crontabs and self._app is None and self.target is not None:
+            return f"{DEFAULT} is left out; to have it too, put --app {DEFAULT} before the command"
+        return None
+
+    def app(self, crontabs: "Crontabs" = (), optional: bool = False) -> "Registry":
+        from nexrun.daemon.loader import load
+
+        if self._loaded is None:
+            target = self.target if optional and not crontabs else self.target_beside(crontabs)
+            if remark := self.left_out(crontabs):
+                echo_err(f"Note: {remark}.")
+            _hush_ctrl_c()
+            with stdout_to_stderr():
+                self._loaded = load(target, self.state, crontabs)
+        return self._loaded
+
+    @cached_property
+    def _db(self) -> "Database":
+        from nexrun.ledger.database import connect
+
+        return connect(self.ledger_url, self.state, timeout=3)
+
+    @contextmanager
+    def ledger(self, writing: bool = False) -> "Iterator[LedgerAPI]":
+        """Reading leaves no ledger behind where there was none."""
+        from nexrun.ledger import schema
+        from nexrun.operations.ledger_api import LedgerAPI
+
+        db = self._db
+        empty = NoLedger(f"nothing is recorded in {db.name} yet: no daemon has run there")
+        if not (writing or db.shared or self.state.has(db.name)):
+            raise empty
+        with db.transaction(writing=False):
+            found = schema.format_of(db)
+        if not found and not writing:
+            raise empty
+        with db.transaction(writing or found < len(schema.MIGRATIONS)):
+            schema.migrate(db)
+            yield LedgerAPI(db, self.state)
+
+
+def _hush_ctrl_c() -> None:
+    """gevent would report it as a crash, before handing it on to the command."""
+    from nexrun.daemon.loader import patch
+
+    patch()
+    from gevent.hub import Hub
+
+    Hub.NOT_ERROR = (*Hub.NOT_ERROR, KeyboardInterrupt)

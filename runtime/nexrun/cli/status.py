@@ -1,0 +1,115 @@
+"""Commands about the running daemon itself."""
+
+import sys
+
+import click
+
+from nexrun.cli.client import NoAnswer, NotRunning, ask, ask_supervisor
+from nexrun.cli.context import CliContext
+from nexrun.cli.display import coloured, echo, echo_err, json_option, show_json, table
+from nexrun.errors import NexrunError
+from nexrun.text import plural, shorten
+from nexrun.triggers.durations import format_duration
+
+_EXIT_CODES = {"healthy": 0, "unhealthy": 1, "not running": 3}
+
+
+@click.command()
+@json_option
+@click.pass_obj
+def status(context: CliContext, as_json: bool) -> None:
+    """Say how the daemon is. Exits 0 if healthy, 1 if unhealthy, 3 if not running."""
+    try:
+        found = ask(context.state, "status", timeout=2.5)
+    except (NotRunning, NoAnswer) as error:
+        state = "not running" if isinstance(error, NotRunning) else "unhealthy"
+        found = {"state": state, "problems": [str(error)], "state_dir": str(context.state)}
+    if as_json:
+        show_json(found)
+    else:
+        click.echo(coloured(found["state"]))
+        for problem in found["problems"]:
+            echo(f"  {problem}")
+        for label, text in _facts(found) if "tasks" in found else ():
+            echo(f"{label:<8} {text}")
+    sys.exit(_EXIT_CODES[found["state"]])
+
+
+def _facts(found: dict) -> list[tuple[str, str]]:  # type: ignore[type-arg]
+    work = f"{plural(found['tasks'], 'task')}, {found['running']:,} running"
+    facts = [
+        ("Up", f"{format_duration(found['uptime'])} on {found['host']}, nexrun {found['version']}"),
+        ("Work", f"{work}, {plural(found['timers'], 'timer')}, loop lag {found['loop_lag_ms']} ms"),
+        ("Ledger", found["ledger"]),
+    ]
+    missed = [name for name, kind in found["troubles"].items() if kind == "missed"]
+    paused = ["every task" if name == "*" else name for name in found["paused"]]
+    for label, names in (("Missed", missed), ("Paused", paused)):
+        if names:
+            facts.append((label, shorten(", ".join(names), 300)))
+    if found["set_aside"]:
+        facts.append(
+            ("Stuck", f"{plural(found['set_aside'], 'run')} set aside; a reload frees them")
+        )
+    if len(found["daemons"]) > 1:
+        facts += [
+            ("Daemon", "{host}, PID {pid}, {role}".format(**peer)) for peer in found["daemons"]
+        ]
+    return facts
+
+
+@click.command()
+@json_option
+@click.pass_obj
+def reload(context: CliContext, as_json: bool) -> None:
+    """Switch to the code on disk, without a gap or a cut run."""
+    try:
+        done = ask_supervisor(context.state, "reload", None)
+    except NotRunning:
+        ask(context.state, "status")
+        raise NexrunError("an embedded app cannot reload; restart its program") from None
+    if as_json:
+        show_json(done)
+        return
+    echo(f"Reloaded {plural(done['tasks'], 'task')} in {context.state}")
+    for warning in done["warnings"]:
+        echo_err(f"Warning: {warning}.")
+
+
+@click.command()
+@json_option
+@click.pass_obj
+def dashboard(context: CliContext, as_json: bool) -> None:
+    """Print the dashboard's sign-in link."""
+    link = ask(context.state, "dashboard")
+    if as_json:
+        show_json({"url": link})
+    else:
+        echo(link)
+
+
+@click.command("timer:list")
+@json_option
+@click.pass_obj
+def timer_list(context: CliContext, as_json: bool) -> None:
+    """List the app's live timers."""
+    found = ask(context.state, "timers")
+    timers = found["timers"]
+    if as_json:
+        show_json(timers)
+    elif not timers:
+        echo("No timers are set.")
+    else:
+        table(
+            ("ID", "Kind", "Due in", "Every", "Calls", "Callback"),
+            (
+                (
+                    *(timer["id"], timer["kind"], format_duration(timer["due_in_ms"] / 1000)),
+                    timer["interval_ms"] and format_duration(timer["interval_ms"] / 1000),
+                    *(timer["rounds"], timer["callback"]),
+                )
+                for timer in timers
+            ),
+        )
+    if found["pending"] > len(timers):
+        echo_err(f"... and {found['pending'] - len(timers):,} more")

@@ -1,0 +1,1 @@
+"""Reading crontab files as shell tasks."""

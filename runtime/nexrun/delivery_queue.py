@@ -1,0 +1,69 @@
+"""Delivering to a receiver that may be slow or dead."""
+
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+import gevent
+
+from nexrun.system.logs import log
+from nexrun.system.tracebacks import full_text
+
+T = TypeVar("T")
+
+# Seconds for which a receiver that never waits may keep the loop.
+_BEFORE_GIVING_WAY = 0.005
+
+_busy: set[object] = set()
+
+
+class DeliveryQueue(Generic[T]):
+    """Delivers in order, on a greenlet that lives while there is work. The oldest gives way."""
+
+    def __init__(self, what: str, deliver: Callable[[T], object], room: int) -> None:
+        self.queue: deque[T] = deque(maxlen=room)
+        self._what = what
+        self._deliver = deliver
+        self._overflowed = False
+
+    @property
+    def busy(self) -> bool:
+        return self in _busy
+
+    def send(self, item: T) -> None:
+        if len(self.queue) == self.queue.maxlen and not self._overflowed:
+            self._overflowed = True
+            log.warning(f"{self._what} cannot keep up: the oldest are dropped")
+        self.queue.append(item)
+        if not self.busy:
+            _busy.add(self)
+            gevent.spawn_raw(self._work)
+
+    def _work(self) -> None:
+        rest_at = time.monotonic() + _BEFORE_GIVING_WAY
+        while self.queue:
+            try:
+                self._deliver(self.queue.popleft())
+            except BaseException as error:
+                log.error(f"{self._what} failed", exception=full_text(error))
+            if self.queue and time.monotonic() > rest_at:
+                gevent.sleep(1e-6)  # unlike 0, this lets timers and sockets have a turn
+                rest_at = time.monotonic() + _BEFORE_GIVING_WAY
+        self._overflowed = False
+        _busy.discard(self)
+
+
+def finish_deliveries(seconds: float) -> None:
+    with gevent.Timeout(seconds, False):
+        while _busy:
+            gevent.sleep(0.01)
+
+
+def with_retries(what: str, attempt: Callable[[], str | None], pauses: tuple[float, ...]) -> None:
+    """`attempt` returns what went wrong, if anything did."""
+    for pause in (0, *pauses):
+        gevent.sleep(pause)
+        if (problem := attempt()) is None:
+            return
+    log.warning(f"{what} was not delivered", error=problem)

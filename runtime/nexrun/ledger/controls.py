@@ -1,0 +1,48 @@
+"""What operators ask of every daemon: pauses and kills."""
+
+from nexrun.ledger.database import Database
+from nexrun.ledger.models import Pause
+from nexrun.ledger.transaction import WriteTransaction
+from nexrun.text import storable
+
+KILLED = "killed by an operator"
+
+
+def pauses(db: Database) -> dict[str, Pause]:
+    return {row[0]: Pause(*row) for row in db.query_as_json(", ".join(Pause._fields), "pauses")}
+
+
+def pause(db: Database, order: Pause) -> None:
+    resume(db, order.task)
+    db.query("INSERT INTO pauses VALUES (?, ?, ?, ?)", *order[:3], storable(order.reason))
+
+
+def resume(db: Database, task: str) -> bool:
+    db.query("UPDATE meta SET pauses = pauses + 1")
+    return bool(db.query("DELETE FROM pauses WHERE task = ? RETURNING 1", task))
+
+
+def order_kill(db: Database, run: int, reason: str) -> None:
+    """For a run of another process, which finds the order within a second."""
+    db.query(
+        """DELETE FROM kills WHERE run = ?
+            OR NOT EXISTS (SELECT 1 FROM runs WHERE id = run AND finished IS NULL)""",
+        run,
+    )
+    db.query("INSERT INTO kills VALUES (?, ?, NULL)", run, reason)
+
+
+def kills_for(db: Database, daemon: int) -> list[tuple[int, str]]:
+    return db.query(
+        """SELECT run, kills.reason FROM kills CROSS JOIN runs
+            WHERE id = run AND daemon = ? AND stack IS NULL""",
+        daemon,
+    )
+
+
+def confirm_kill(tx: WriteTransaction, run: int, stack: str) -> None:
+    tx.db.query("UPDATE kills SET stack = ? WHERE run = ?", storable(stack), run)
+
+
+def stack_of_killed(db: Database, run: int) -> str:
+    return str(db.value("SELECT stack FROM kills WHERE run = ?", run) or "")

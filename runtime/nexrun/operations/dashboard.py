@@ -1,0 +1,205 @@
+"""What the dashboard and the JSON API show: a page of tasks, a task, runs, a run."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from datetime import tzinfo
+from itertools import chain
+from typing import NamedTuple, TypeVar
+
+from nexrun.errors import NexrunError
+from nexrun.ledger import overview, queries
+from nexrun.ledger.database import LedgerError
+from nexrun.ledger.models import TROUBLES, Node, Pause, pause_of
+from nexrun.ledger.queries import Details, RunRow
+from nexrun.operations import listing
+from nexrun.operations.daemon_api import DaemonAPI
+from nexrun.operations.ledger_api import Json, LedgerAPI, NotFound
+from nexrun.operations.listing import TaskStatuses
+from nexrun.operations.why import why
+from nexrun.tasks.task import Task
+from nexrun.text import quoted
+from nexrun.triggers.times import parse_relative
+from nexrun.triggers.zones import machine_zone
+
+T = TypeVar("T")
+
+TASK_FILTERS = ("all", "trouble", "running", "paused")
+RUN_FILTERS = ("all", "failed", "running")
+_RECENT = 24
+
+
+class TaskSearch(NamedTuple):
+    words: str
+    show: str
+    page: int
+
+
+class RunSearch(NamedTuple):
+    task: str | None
+    show: str
+    limit: int
+
+
+class TaskView(NamedTuple):
+    """A task as it stands. `row` is its row in `schedule:list`; `recent` is newest first."""
+
+    task: Task
+    row: Json
+    trouble: str | None
+    pause: Pause | None
+    running: int
+    recent: list[RunRow]
+
+
+class TaskPage(NamedTuple):
+    """`counts` says how many of the tasks that match the words each filter would show."""
+
+    entries: list[TaskView]
+    counts: dict[str, int]
+    page: int
+    pages: int
+
+
+class Dashboard:
+    def __init__(self, operations: DaemonAPI) -> None:
+        self.operations = operations
+        self.zone: tzinfo = operations.app.timezone or machine_zone()
+        self._engine = operations.engine
+        self._task_health: tuple[Mapping[str, float], Mapping[str, str]] = ({}, {})
+
+    def now(self) -> int:
+        return int(self._engine.clock.wall())
+
+    def health_problem(self) -> str | None:
+        """What keeps the daemon from doing its job, in words that anyone may read."""
+        if self._engine.journal.fault is not None:
+            return "ledger down"
+        return None if self._engine.scheduling else "stopping"
+
+    def read(self, fn: Callable[[LedgerAPI], T]) -> T:
+        """A ledger that is down is not asked: it may not answer, and it lacks the latest runs."""
+        if (fault := self._engine.journal.fault) is not None:
+            raise LedgerError(str(fault))
+        return self.operations.read(fn)
+
+    def defined(self, name: str) -> Task:
+        """Only the exact name: looking for a near one among thousands would hold the loop."""
+        if (task := self.operations.app.tasks.get(name)) is None:
+            raise NotFound(f"there is no task {quoted(name)}")
+        return task
+
+    def board(self, search: TaskSearch, size: int = 50) -> TaskPage:
+        """A page of tasks: the worst trouble first, and otherwise in the order of the code."""
+        standing, words = self._standing(), search.words.casefold().split()
+        troubles, running, pauses = standing.troubles, standing.running, standing.pauses
+        counts = dict.fromkeys(TASK_FILTERS, 0)
+        ranks: dict[str | None, list[Task]] = {kind: [] for kind in (*TROUBLES[::-1], None)}
+        for task in self.operations.yielding(list(self.operations.app.tasks.values())):
+            name = task.name
+            if words:
+                text = f"{name} {task.policy.description}".casefold()
+                if not all(map(text.__contains__, words)):
+                    continue
+            paused = bool(pauses and pause_of(pauses, name, standing.now))
+            shown = False
+            for kind, fits in zip(
+                TASK_FILTERS, (True, name in troubles, name in running, paused), strict=True
+            ):
+                if fits:
+                    counts[kind] += 1
+                    shown |= kind == search.show
+            if shown:
+                ranks[troubles.get(name)].append(task)
+        tasks = list(chain(*ranks.values()))
+        pages = max(1, -(-len(tasks) // size))
+        page = min(search.page, pages)
+        entries = self._entries(tasks[(page - 1) * size : page * size], standing)
+        return TaskPage(entries, counts, page, pages)
+
+    def entry(self, name: str) -> TaskView | None:
+        """None for a task that only the ledger knows: it was removed, or is another host's."""
+        if name not in self.operations.app.tasks and self.read(
+            lambda ledger: queries.keys_of(ledger.db, name)
+        ):
+            return None
+        return self._entries([self.defined(name)], self._standing())[0]
+
+    def why(self, name: str, at: str) -> Json:
+        def ask(ledger: LedgerAPI) -> Json:
+            try:
+                zone = ledger.zone(name)
+                instant = parse_relative(at, zone, ledger.now, past=True) if at else None
+            except ValueError as error:
+                raise NexrunError(str(error)) from None
+            return why(ledger, name, instant)
+
+        return self.read(ask)
+
+    def runs(self, search: RunSearch) -> list[RunRow]:
+        task, show, limit = search
+        if show == "running":
+            return self.read(lambda r: r.settled(overview.running_rows(r.db, task, r.now, limit)))
+        return self.read(lambda ledger: ledger.history(task, limit, failed=show == "failed"))
+
+    def recent(self, names: Sequence[str], limit: int) -> dict[str, list[RunRow]]:
+        return self.read(lambda ledger: overview.recent(ledger.db, names, limit))
+
+    def run(self, id: int) -> tuple[RunRow, Details]:
+        return self.read(lambda r: (line := r.run(str(id)), queries.details(r.db, line.id)))
+
+    def hosts(self) -> list[tuple[Node, int]]:
+        """The living daemons of a fleet, each with the number of runs going on its host."""
+        with suppress(LedgerError):
+            if self._engine.journal.db.shared:
+                peers, running = self.read(
+                    lambda r: (r.daemons(), overview.running(r.db, "host", r.now))
+                )
+                return [
+                    (peer, running.get(peer.host, 0)) for peer in peers if peer.role != "one-off"
+                ]
+        return []
+
+    def task_health(self) -> tuple[Mapping[str, float], Mapping[str, str]]:
+        """Each task's last success and its trouble; as last seen, while the ledger is down."""
+        with suppress(NexrunError):
+            self._task_health = self.read(
+                lambda r: (overview.last_successes(r.db), queries.troubles(r.db))
+            )
+        return self._task_health
+
+    def _standing(self) -> TaskStatuses:
+        """Without the ledger, what this daemon knows: enough to find a run and kill it."""
+        if self._engine.journal.fault is not None:
+            running = Counter(run.task for run in self._engine.executor.runs)
+            return TaskStatuses(self.now(), self._engine.journal.pauses, {}, running)
+        return self.read(
+            lambda r: TaskStatuses(
+                r.now,
+                r.pauses(),
+                queries.troubles(r.db),
+                overview.running(r.db, "name", r.now),
+            )
+        )
+
+    def _entries(self, tasks: list[Task], standing: TaskStatuses) -> list[TaskView]:
+        names = [task.name for task in tasks]
+        recent = {} if self._engine.journal.fault else self.recent(names, _RECENT)
+        last = {
+            line.task: line
+            for lines in recent.values()
+            for line in reversed(lines)
+            if line.outcome != "running"
+        }
+        rows = listing.rows(tasks, standing._replace(last=last), standing.now, 1)
+        return [
+            TaskView(
+                task,
+                row,
+                standing.troubles.get(task.name),
+                pause_of(standing.pauses, task.name, standing.now),
+                standing.running.get(task.name, 0),
+                recent.get(task.name, []),
+            )
+            for task, row in self.operations.yielding(zip(tasks, rows, strict=True))
+        ]

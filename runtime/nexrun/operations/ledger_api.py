@@ -1,0 +1,188 @@
+"""Answers that need only the ledger, so they are the same with or without a daemon."""
+
+import time
+from collections.abc import Iterable
+from datetime import tzinfo
+from typing import Any
+
+from nexrun.errors import NexrunError
+from nexrun.ledger import controls, nodes, queries
+from nexrun.ledger.database import Database
+from nexrun.ledger.models import EVERY_TASK, Node, Pause
+from nexrun.ledger.queries import RunRow
+from nexrun.system.state import StateFolder
+from nexrun.text import did_you_mean, join_words, quoted
+from nexrun.triggers.times import iso
+from nexrun.triggers.zones import machine_zone, stored_zone
+
+Json = dict[str, Any]
+
+
+class NotFound(NexrunError):
+    """No such task or run."""
+
+
+def pick(given: str, known: Iterable[str], where: object) -> str:
+    """The task that is meant: by its name, in any letter case, or by what follows its last dot."""
+    names, wanted = list(known), given.strip().lower()
+    if given in names:
+        return given
+    found = [name for name in names if wanted in (name.lower(), name.lower().rpartition(".")[2])]
+    if len(found) == 1:
+        return found[0]
+    if found:
+        some = join_words(map(quoted, sorted(found)[:10]), "or")
+        more = f", or {len(found) - 10:,} more" if len(found) > 10 else ""
+        raise NotFound(
+            f"{quoted(given)} is ambiguous: it could be {some}{more}; give the full name"
+        )
+    hint = did_you_mean(given, names) or " `nexrun schedule:list` shows the names."
+    raise NotFound(f"there is no task {quoted(given)} in {where}.{hint}")
+
+
+def row_as_json(row: RunRow) -> Json:
+    zone = stored_zone(row.zone)
+    return {
+        "id": row.id,
+        "task": row.task,
+        "scheduled_for": iso(row.slot, zone),
+        "started_at": iso(row.started, zone),
+        "finished_at": iso(row.finished if row.started else None, zone),
+        "attempt": row.attempt,
+        "outcome": row.outcome,
+        "reason": row.reason,
+        "host": row.host,
+        "count": row.count,
+    }
+
+
+class LedgerAPI:
+    """Lives for one transaction. `me` is the asking daemon, which cannot see its own locks."""
+
+    def __init__(self, db: Database, state: StateFolder, me: int = 0) -> None:
+        self.db = db
+        self.where = db.name if db.shared else state
+        self.now = int(db.now or time.time() * 1000)
+        self._state = state
+        self._me = me
+
+    def task(self, given: str) -> str:
+        if given.isprintable() and queries.keys_of(self.db, given):
+            return given
+        return pick(given, queries.names(self.db), self.where)
+
+    def zone(self, task: str | None) -> tzinfo:
+        name = queries.zone_of(self.db, None if task == EVERY_TASK else task)
+        return machine_zone() if name is None else stored_zone(name)
+
+    def daemons(self) -> list[Node]:
+        """Those that are alive, on all hosts."""
+        listed = nodes.not_stopped(self.db)
+        if not listed:
+            return []
+        place, locks = nodes.place_of(self._state), self._state.locks
+        return [
+            peer
+            for peer in listed
+            if peer.id == self._me or nodes.is_alive(self.db, peer, place, locks, self.now)
+        ]
+
+    def settled(self, rows: list[RunRow]) -> list[RunRow]:
+        """Show a dead daemon's runs as the next daemon will record them."""
+        if all(row.outcome != "running" for row in rows):
+            return rows
+        alive = {peer.id for peer in self.daemons()}
+        return [
+            row._replace(outcome="interrupted", reason=nodes.DIED)
+            if row.outcome == "running" and row.daemon not in alive
+            else row
+            for row in rows
+        ]
+
+    def history(
+        self, task: str | None, limit: int, failed: bool = False, since: int | None = None
+    ) -> list[RunRow]:
+        keys = None if task is None else queries.keys_of(self.db, task)
+        rows = queries.newest(self.db, keys, limit, failed)
+        if failed:
+            cut = (
+                row for row in self.settled(queries.running(self.db)) if task in (None, row.task)
+            )
+            rows = sorted([*rows, *(row for row in cut if row.outcome != "running")])[::-1]
+        recent = [row for row in rows if max(row.started or 0, row.last_slot) >= (since or 0)]
+        return self.settled(recent[:limit])
+
+    def running(self, task: str | None = None) -> list[RunRow]:
+        rows = self.settled(queries.running(self.db))
+        started = (row for row in rows if (row.started or 0) <= self.now)
+        return [row for row in started if row.outcome == "running" and task in (None, row.task)]
+
+    def run(self, target: str) -> RunRow:
+        """A run by its id, or a task's latest."""
+        if target.isascii() and target.isdigit():
+            if (row := queries.row(self.db, int(target[:30]))) is None:
+                raise NotFound(
+                    f"there is no run {target[:30]} in {self.where}; it may have been pruned"
+                )
+        else:
+            task = self.task(target)
+            if (row := queries.latest_started(self.db, queries.keys_of(self.db, task))) is None:
+                raise NotFound(
+                    f"{quoted(task)} has no run in {self.where}; try nexrun schedule:why"
+                )
+        return self.settled([row])[0]
+
+    def logs(self, target: str) -> Json:
+        row = self.run(target)
+        return row_as_json(row) | queries.details(self.db, row.id)._asdict()
+
+    def targets(self, target: str) -> list[RunRow]:
+        """The runs that `schedule:kill` means."""
+        if target.isascii() and target.isdigit():
+            if (row := self.run(target)).outcome != "running":
+                raise NexrunError(f"run {row.id} is not going: its outcome is {row.outcome}")
+            return [row]
+        if not (rows := self.running(task := self.task(target))):
+            raise NexrunError(f"no run of {quoted(task)} is going, in {self.where}")
+        return rows
+
+    def after_kill(self, ids: Iterable[int]) -> list[Json]:
+        found = [self.logs(str(id)) for id in ids]
+        for run in found:
+            run["stack"] = controls.stack_of_killed(self.db, run["id"]) or run["traceback"]
+        return found
+
+    def pauses(self) -> dict[str, Pause]:
+        found = controls.pauses(self.db).items()
+        return {task: pause for task, pause in found if (pause.until or self.now + 1) > self.now}
+
+    def pause(self, task: str | None, seconds: float | None, reason: str) -> str:
+        """Needs a writing transaction, as does `resume`. Both answer in a sentence."""
+        until = None if seconds is None else self.now + round(seconds * 1000)
+        order = Pause(task or EVERY_TASK, self.now, until, " ".join(reason.split())[:500])
+        controls.pause(self.db, order)
+        return f"{task or 'Every task'} is {order.words(self.zone(task))}"
+
+    def resume(self, task: str | None) -> str:
+        was_paused = (task or EVERY_TASK) in self.pauses()
+        controls.resume(self.db, task or EVERY_TASK)
+        left = self.pauses()
+        text = f"{task or 'The schedule'} {'is resumed' if was_paused else 'was not paused'}"
+        if task is not None and EVERY_TASK in left:
+            return f"{text}, but every task is paused until a bare schedule:resume"
+        if task is None and left:
+            return f"{text}; still paused by name: {', '.join(sorted(left)[:20])}"
+        return text
+
+    def missing_tasks(self, tasks: Iterable[str]) -> list[str]:
+        """Warnings about paused or running tasks that are not among these."""
+        known = {*tasks, EVERY_TASK}
+        states = {row.task: "running" for row in self.running()} | dict.fromkeys(
+            self.pauses(), "paused"
+        )
+        return [
+            f"the {state} task {quoted(name)} is not in this code; if it was renamed, "
+            "its history and pause stay with the old name"
+            for name, state in states.items()
+            if name not in known
+        ]

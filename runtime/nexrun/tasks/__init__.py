@@ -1,0 +1,1 @@
+"""What users declare: the fluent builder, and the tasks that it makes."""

@@ -1,0 +1,104 @@
+"""Slips in using the fluent API, put in the user's terms rather than Python's."""
+
+import inspect
+import re
+from collections.abc import AsyncGenerator, Callable, Coroutine, Generator
+from traceback import walk_tb
+from typing import Any
+
+from nexrun.errors import ScheduleError
+from nexrun.tasks.signatures import signature_error
+from nexrun.tasks.task import SourceLocation
+from nexrun.text import did_you_mean, quoted
+
+_WITH_ARGUMENTS = {
+    "daily": 'for a time of day write .daily_at("02:00")',
+    "hourly": "for a minute write .hourly_at(15)",
+    "weekly": 'for a day write .weekly_on("monday", "02:00")',
+    "monthly": 'for a day write .monthly_on(15, "02:00")',
+    "quarterly": 'for a day write .quarterly_on(15, "02:00")',
+    "yearly": 'for a day write .yearly_on(6, 15, "02:00")',
+}
+_SPELLED = (
+    *("one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten", "eleven"),
+    *("twelve", "thirteen", "fourteen", "fifteen", "sixteen", "seventeen", "eighteen", "nineteen"),
+    *("twenty", "thirty", "forty", "fifty", "sixty", "seventy", "eighty", "ninety"),
+)
+_NUMBERS = dict(zip(_SPELLED, (*range(1, 20), *range(20, 100, 10)), strict=True))
+
+
+def checked_definer(define: Any, origin: SourceLocation) -> Callable[[object], None]:
+    """What `@app.schedule` was given at `origin`, refused if it cannot define tasks."""
+
+    def refusal(problem: str) -> ScheduleError:
+        return ScheduleError(f"{origin}: @app.schedule {problem}")
+
+    if not callable(define):
+        given = "" if define is None else f", not {quoted(define)}"
+        raise refusal(f"takes a function{given}; write it above the def, without parentheses")
+    if problem := signature_error(define, 1):
+        name = getattr(define, "__name__", "")
+        raise refusal(
+            f"calls its function with 1 argument ({problem}); give it that one parameter, "
+            f"as in def {name if name.isidentifier() else 'tasks'}(schedule):"
+        )
+
+    def call(schedule: object) -> None:
+        # The result tells, even where a decorator hides what kind of function it is.
+        result = define(schedule)
+        if isinstance(result, Coroutine):
+            result.close()
+            raise refusal("cannot await an async def; drop the async (the jobs may keep theirs)")
+        if isinstance(result, Generator | AsyncGenerator):
+            raise refusal("does not run a generator; use a plain def, and remove its yield")
+
+    return call
+
+
+def nearest_method(word: str, owner: type) -> str:
+    """A sentence after a space, or nothing. The nearest spelling may be another frequency."""
+    if found := re.fullmatch(r"every_(\w{1,40})_(second|minute|hour|day)s?", word):
+        parts = [int(p) if p.isdecimal() else _NUMBERS.get(p, 0) for p in found[1].split("_")]
+        if all(parts):
+            return f' Write .every("{sum(parts)}{found[2][0]}").'
+    return did_you_mean(word, (name for name in dir(owner) if not name.startswith("_")))
+
+
+def explain(error: Exception, schedule: type, group: type, builder: type) -> str | None:
+    """What was wrong, if Python raised `error` over a word of one of these classes."""
+    words = {
+        fn.__qualname__: fn
+        for owner in (schedule, group, builder)
+        for name, fn in inspect.getmembers(owner, inspect.isfunction)
+        if not name.startswith("_")
+    }
+    if not isinstance(error, AttributeError):
+        called, _, problem = str(error).partition("() ")
+        return _wrong_arguments(words[called], problem) if called in words else None
+    word, owner = error.name or "", type(error.obj)
+    if uncalled := words.get(getattr(error.obj, "__qualname__", "") if callable(error.obj) else ""):
+        return f".{uncalled.__name__} lacks its parentheses; write {_usage(uncalled)}.{word}(...)"
+    if owner not in (schedule, group):
+        return None
+    if hasattr(builder, word):
+        return f".{word}() comes after what the task does; write schedule.call(fn).{word}(...)"
+    return f"there is no .{word}().{nearest_method(word, owner)}"
+
+
+def place_of(error: Exception) -> SourceLocation:
+    *_, (frame, line) = walk_tb(error.__traceback__)
+    return SourceLocation(frame.f_code.co_filename, line)
+
+
+def _wrong_arguments(fn: Callable[..., object], problem: str) -> str:
+    word, usage = fn.__name__, _usage(fn)
+    if usage == f".{word}()":
+        return f"{usage} takes no arguments; {_WITH_ARGUMENTS.get(word, 'drop them')}"
+    if problem.startswith("takes"):  # Python's count includes self
+        problem = "got too many arguments"
+    return f".{word}() {problem.replace('missing', 'is missing', 1)}; write {usage}"
+
+
+def _usage(fn: Callable[..., object]) -> str:
+    _, *parameters = inspect.signature(fn).parameters.values()
+    return f".{fn.__name__}({', '.join(str(p.replace(annotation=p.empty)) for p in parameters)})"

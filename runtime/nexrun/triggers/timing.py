@@ -1,0 +1,133 @@
+"""What a chain's "when" and "narrowed by" words add up to, whatever their order."""
+
+from datetime import date, tzinfo
+from functools import lru_cache
+from itertools import pairwise
+from typing import NamedTuple
+
+from nexrun.text import join_words
+from nexrun.triggers.days import EVERY_DAY, Days, only_on, weekday_names
+from nexrun.triggers.times import clock_text, first_instant, last_instant
+from nexrun.triggers.trigger import (
+    AtStart,
+    Bounded,
+    Calendar,
+    Interval,
+    LocalInterval,
+    Once,
+    Trigger,
+    Windows,
+)
+from nexrun.triggers.zones import DAY
+
+_WHOLE_DAY: Windows = ((0, DAY - 1),)
+_FOREVER = 2**53
+# Any instant does to see whether a schedule ever comes due: the calendar repeats itself.
+_SOME_INSTANT = 1_767_225_600_000
+
+
+class Frequency(NamedTuple):
+    """One "when" word. `times` is None where it means midnight, unless `at` says otherwise."""
+
+    word: str
+    english: str = ""
+    days: Days = EVERY_DAY
+    times: tuple[int, ...] | None = None
+    fixed: bool = True
+    period: int = 0
+    once: date | None = None
+    start: AtStart | None = None
+    cron: tuple[str, ...] = ()
+
+    def __hash__(self) -> int:
+        # Hashing up to 1,440 times would be most of the cost of defining a task.
+        return hash((self.english, self.cron, self.once, self.times and self.times[:4]))
+
+
+class Timing(NamedTuple):
+    frequency: Frequency
+    zone: tzinfo
+    at: tuple[int, ...] = ()
+    weekdays: tuple[int, ...] = ()
+    between: Windows = ()
+    unless_between: Windows = ()
+    starting: date | None = None
+    until: date | None = None
+    shift: int = 0
+
+
+@lru_cache(maxsize=4096)
+def resolve(timing: Timing) -> tuple[Timing, Trigger]:
+    """The trigger. The timing comes back too, so that equal tasks share one copy of each."""
+    frequency, zone = timing.frequency, timing.zone
+    if frequency.start is not None:
+        if timing != Timing(frequency, zone):
+            raise ValueError("at_start() has no time to narrow or spread; use .when() instead")
+        return timing, frequency.start
+    trigger = _narrowed(timing)
+    first = 0 if timing.starting is None else first_instant(timing.starting, zone)
+    last = _FOREVER if timing.until is None else last_instant(timing.until, zone)
+    if first > last:
+        raise ValueError(
+            f"it starts on {timing.starting}, after it ends on {timing.until}; swap or correct them"
+        )
+    if timing.shift or first or last < _FOREVER:
+        trigger = Bounded(trigger, timing.shift, first, last)
+    since = first or (0 if timing.until or frequency.once else _SOME_INSTANT)
+    if trigger.after(since - 1) is None:
+        raise ValueError(_never(timing))
+    return timing, trigger
+
+
+def _never(timing: Timing) -> str:
+    frequency = timing.frequency
+    what = repr(" ".join(frequency.cron)) if frequency.cron else f"{frequency.word}()"
+    limits = [f"only {weekday_names(timing.weekdays)}"] if timing.weekdays else []
+    for word, windows in (("between", timing.between), ("unless_between", timing.unless_between)):
+        limits += [f"{word} {clock_text(a)} and {clock_text(b)}" for a, b in windows]
+    for word, moment in (("starting", timing.starting), ("until", timing.until)):
+        limits += [f"{word} {moment}"] if moment else []
+    if limits:
+        return f"it would never run: {what} has no slot with {join_words(limits)}; change a limit"
+    return f"it would never run: {what} names no day that exists; correct the day or the month"
+
+
+def _narrowed(timing: Timing) -> Trigger:
+    frequency, zone = timing.frequency, timing.zone
+    if timing.at and (frequency.times is not None or frequency.period or frequency.once):
+        raise ValueError(
+            f"{frequency.word}() already says at what time it runs; "
+            "drop .at(), or use it with daily(), weekly(), monthly(), quarterly() or yearly()"
+        )
+    days = frequency.days
+    if timing.weekdays:
+        days = only_on(EVERY_DAY if frequency.word == "weekly" else days, timing.weekdays)
+    windows = _windows(timing.between, timing.unless_between)
+    narrowed = days != EVERY_DAY or windows != _WHOLE_DAY
+    if frequency.once is not None:
+        slot = first_instant(frequency.once, zone)
+        any_moment = LocalInterval(zone, days, False, Interval(1), windows)
+        return Once(slot if any_moment.after(slot - 1) == slot else -1)
+    if frequency.period:
+        interval = Interval(frequency.period)
+        return LocalInterval(zone, days, False, interval, windows) if narrowed else interval
+    times = timing.at or frequency.times or (0,)
+    if windows != _WHOLE_DAY:
+        times = tuple(time for time in times if any(a <= time <= b for a, b in windows))
+    return Calendar(zone, days, frequency.fixed, times)
+
+
+def _windows(between: Windows, unless_between: Windows) -> Windows:
+    """The parts of the day inside any of `between` and none of `unless_between`."""
+    if not between and not unless_between:
+        return _WHOLE_DAY
+
+    def inside(time: int, spans: Windows) -> bool:
+        return any(a <= time <= b if a <= b else not b < time < a for a, b in spans)
+
+    edges = sorted({0, DAY}.union(*((a, b + 1) for a, b in between + unless_between)))
+    return tuple(
+        (opens, closes - 1)
+        for opens, closes in pairwise(edges)
+        if inside(opens, between or _WHOLE_DAY) and not inside(opens, unless_between)
+    )
