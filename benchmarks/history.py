@@ -13,18 +13,18 @@ from nexrun.ledger.database import connect
 from nexrun.operations.ledger_api import LedgerAPI
 from nexrun.operations.why import why
 from nexrun.system.state import StateFolder
-from tests.ledger.books import SECOND, Books, seconds
+from tests.ledger.writing import SECOND, LedgerNode, seconds
 
 RUNS, BATCH = 1_000_000, 10_000
 
 
-def fill(books: Books, outcome: str) -> int:
+def fill(node: LedgerNode, outcome: str) -> int:
     """The worst case: one old run of a rare task, under a million of a busy one."""
-    start = books.now - RUNS * SECOND
-    books.run(books.enrol(start, name="rare"), [start + SECOND], "failed", "boom", output="hello")
-    busy = books.enrol(start, name="busy")
+    start = node.now - RUNS * SECOND
+    node.run(node.register(start, name="rare"), [start + SECOND], "failed", "boom", output="hello")
+    busy = node.register(start, name="busy")
     for first in range(1, RUNS, BATCH):
-        books.run(busy, seconds(start, first, first + BATCH), outcome)
+        node.run(busy, seconds(start, first, first + BATCH), outcome)
     return start
 
 
@@ -48,7 +48,7 @@ def main(url: str = "") -> None:
         with tempfile.TemporaryDirectory() as folder:
             state = StateFolder(folder)
             with closing(connect(url, state)) as db:
-                start = fill(Books(db), outcome)
+                start = fill(LedgerNode(db), outcome)
             print(f"{RUNS:,} runs that {outcome}")
             for command, ask in questions(start).items():
                 began = time.perf_counter()

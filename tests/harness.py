@@ -14,7 +14,11 @@ import psutil
 import pytest
 
 ROOT = Path(__file__).parent.parent
+WAIT_SECONDS = int(os.environ.get("WAIT", 40))
 NEXRUN = [sys.executable, "-P", "-m", "nexrun"]
+WITH_SETUP = (
+    "from gevent import monkey; monkey.patch_all()\n{}\nimport nexrun.__main__ as m; m.main()"
+)
 PRELUDE = """\
 import os, sys, time
 import click, gevent
@@ -39,7 +43,7 @@ def need(found, what):
         (pytest.fail if os.environ.get("NEXRUN_TEST_NO_SKIP") else pytest.skip)(f"needs {what}")
 
 
-def wait_for(condition, seconds=40):
+def wait_for(condition, seconds=WAIT_SECONDS):
     """The condition's first true value. The limit only ends a test that would hang."""
     give_up = time.monotonic() + seconds
     while not (value := condition()):
@@ -110,6 +114,8 @@ class Site:
         self.env = {k: v for k, v in os.environ.items() if not k.startswith("NEXRUN_")}
         self.env |= {"TZ": "UTC", "XDG_STATE_HOME": str(folder / "xdg")}
         self.daemons = []
+        self.setup = ""
+        """Python that `serve` runs first, to change a constant of the scheduler's."""
 
     def write(self, source, app="App()"):
         """app.py: the prelude above, then `app = ...`, then the source."""
@@ -117,7 +123,10 @@ class Site:
 
     def popen(self, *args, **options):
         options = {"cwd": self.folder, "env": self.env, "stdin": subprocess.DEVNULL} | options
-        return subprocess.Popen([*NEXRUN, *map(str, args)], **options)
+        command = NEXRUN
+        if self.setup and "serve" in args:
+            command = [sys.executable, "-P", "-c", WITH_SETUP.format(textwrap.dedent(self.setup))]
+        return subprocess.Popen([*command, *map(str, args)], **options)
 
     def serve(self, *args, before=(), wait=True, **options):
         log = self.folder / f"serve-{len(self.daemons)}.log"

@@ -9,12 +9,12 @@ if TYPE_CHECKING:
     from nexrun import timers
     from nexrun.app import App
     from nexrun.cache import Cache
-    from nexrun.engine.events import Event
     from nexrun.errors import NexrunError, ScheduleError
-    from nexrun.runners.run import Run, current_run
     from nexrun.tasks.builder import Schedule
     from nexrun.tasks.work import Job
     from nexrun.timers import after, clear, tick
+    from nexrun.worker.event_hooks import Event
+    from nexrun.worker.run import Run, current_run
 
 __all__ = [
     "App",
@@ -37,15 +37,15 @@ __all__ = [
 _HOMES = {
     "App": "app",
     "Cache": "cache",
-    "Event": "engine.events",
+    "Event": "worker.event_hooks",
     "Job": "tasks.work",
     "NexrunError": "errors",
-    "Run": "runners.run",
+    "Run": "worker.run",
     "Schedule": "tasks.builder",
     "ScheduleError": "errors",
     "after": "timers",
     "clear": "timers",
-    "current_run": "runners.run",
+    "current_run": "worker.run",
     "tick": "timers",
 }
 

@@ -19,11 +19,11 @@ if TYPE_CHECKING:
 runner: greenlet | None = None
 """The loop's greenlet, once there is one."""
 
-on_step: Callable[[], object] | None = None
+step_hooks: list[Callable[[], object]] = []
 """Called in a coroutine's context before each of its steps."""
 
-_CANCELLATIONS = 2
-_set_aside: list[object] = []
+_MAX_CANCELLATIONS = 2
+_abandoned: list[object] = []
 
 
 def call(fn: Callable[..., Any], *args: Any) -> Any:
@@ -49,11 +49,11 @@ def wait(awaitable: Awaitable[Any]) -> Any:
             taken = taken if thrown else steps.taken
             thrown.append(error)
             loop.call_soon_threadsafe(task.cancel)
-            if len(thrown) <= _CANCELLATIONS:
+            if len(thrown) <= _MAX_CANCELLATIONS:
                 continue
             if steps.taken > taken:
-                steps.set_aside()
-                log.error("a coroutine that ignores cancellation was set aside")
+                steps.abandon()
+                log.error("a coroutine that ignores cancellation was abandoned")
             else:
                 at = stack_text(runner.gr_frame if runner else None)
                 log.error("a coroutine's end waits for other code that blocks asyncio", stack=at)
@@ -73,8 +73,8 @@ class _Steps(Coroutine[Any, Any, Any]):
         self.error: BaseException | None = None
         self.taken = 0
 
-    def set_aside(self) -> None:
-        _set_aside.append(self._steps)
+    def abandon(self) -> None:
+        _abandoned.append(self._steps)
         self._steps = None
 
     def send(self, value: Any) -> Any:
@@ -85,8 +85,8 @@ class _Steps(Coroutine[Any, Any, Any]):
 
     def _step(self, how: str, value: Any) -> Any:
         self.taken += 1
-        if on_step is not None:
-            on_step()
+        for hook in step_hooks:
+            hook()
         try:
             if self._steps is not None:
                 return getattr(self._steps, how)(value)

@@ -1,13 +1,16 @@
 """`app.cache`: a size-bounded SQLite file that all of an app's processes share."""
 
+import fcntl
 import os
 import pickle
 import sqlite3
+import sys
 import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 from nexrun.errors import NexrunError
+from nexrun.system.hostlocks import FLOCK, identity_of
 from nexrun.system.state import StateFolder
 from nexrun.text import quoted
 from nexrun.triggers.durations import Duration, parse_duration
@@ -15,8 +18,9 @@ from nexrun.triggers.durations import Duration, parse_duration
 T = TypeVar("T")
 
 _MISSING: Any = object()
-_PATIENCE = 10.0
-_OVERHEAD = 64
+_BUSY_TIMEOUT_SECONDS = 10.0
+_OVERHEAD_BYTES = 64
+_kept_in_use: set[str] = set()
 _SCHEMA = """
     PRAGMA journal_mode = WAL;
     PRAGMA synchronous = NORMAL;
@@ -44,7 +48,7 @@ class Cache:
     def set(self, key: str, value: object, ttl: Duration | None = None) -> None:
         expires = None if ttl is None else self.now() + parse_duration(ttl)
         data = pickle.dumps(value)
-        size = len(data) + 2 * len(_checked(key)) + _OVERHEAD
+        size = len(data) + 2 * len(_checked(key)) + _OVERHEAD_BYTES
         if size > self._size // 2:
             raise ValueError(
                 f"the value for {quoted(key)} takes {size:,} bytes, more than half of the cache; "
@@ -88,7 +92,7 @@ class Cache:
             )
 
     def _run(self, sql: str, *values: object) -> list[Any]:
-        give_up = time.monotonic() + _PATIENCE
+        give_up = time.monotonic() + _BUSY_TIMEOUT_SECONDS
         while True:
             try:
                 return self._connection().execute(sql, values).fetchall()
@@ -108,8 +112,25 @@ class Cache:
             path = state.touch("cache.db") if state else ":memory:"
             made = sqlite3.connect(path, timeout=0, isolation_level=None, check_same_thread=False)
             made.executescript(_SCHEMA)
+            if state and sys.platform == "linux":
+                _keep_in_use(path)
             self._open = (owner, made)
         return self._open[1]
+
+
+def _keep_in_use(path: str) -> None:
+    """Take, a second time, the two locks by which SQLite shows that it has the file open.
+
+    SQLite's own are POSIX locks, which a process loses when it closes any descriptor of the file,
+    as a job does that backs up the app's folder. The next process to leave would then delete the
+    live write-ahead log. These belong to descriptors of ours, which are never closed. The offsets
+    are part of SQLite's file formats.
+    """
+    for file, start, length in ((path, 0x40000002, 510), (f"{path}-shm", 128, 1)):
+        if (identity := identity_of(os.stat(file))) not in _kept_in_use:
+            _kept_in_use.add(identity)
+            request = FLOCK.pack(fcntl.F_RDLCK, os.SEEK_SET, start, length, 0)
+            fcntl.fcntl(os.open(file, os.O_RDONLY), fcntl.F_OFD_SETLK, request)
 
 
 def _checked(key: object) -> str:

@@ -2,8 +2,8 @@
 
 import os
 import re
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeVar
 
 from nexrun.errors import NexrunError
 from nexrun.text import quoted
@@ -13,16 +13,42 @@ T = TypeVar("T")
 _SIZE = re.compile(r"(\d{1,15}(?:\.\d{1,9})?) ?(?:([kmgt])i?)?b?", re.ASCII)
 
 
-def setting(name: str, given: object, parse: Callable[[Any], T], default: T) -> T:
+class Limits(NamedTuple):
+    max_runs: int = 1000
+    max_processes: int = 64
+    max_copies: int = 100
+    ledger_size: int = 1024**3
+
+
+def environment() -> str:
+    return os.environ.get("NEXRUN_ENV", "").strip().lower() or "production"
+
+
+def setting(
+    name: str,
+    given: object,
+    parse: Callable[[Any], T],
+    default: T,
+    variables: Mapping[str, str] = os.environ,
+) -> T:
     source = f"App({name}=)"
     if given is None:
         source = f"NEXRUN_{name.upper()}"
-        if not (given := os.environ.get(source, "").strip()):
+        if not (given := variables.get(source, "").strip()):
             return default
     try:
         return parse(given)
     except ValueError as error:
         raise NexrunError(f"{source}: {error}") from None
+
+
+def own_variables() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if name.startswith("NEXRUN_")}
+
+
+def changed_variables(before: Mapping[str, str]) -> list[str]:
+    """The NEXRUN_* variables that are no longer as `own_variables` found them."""
+    return sorted({name for name, _ in before.items() ^ own_variables().items()})
 
 
 def parse_count(value: object) -> int:

@@ -12,17 +12,16 @@ from nexrun.system.tracebacks import full_text
 
 T = TypeVar("T")
 
-# Seconds for which a receiver that never waits may keep the loop.
-_BEFORE_GIVING_WAY = 0.005
+_YIELD_EVERY_SECONDS = 0.005  # for a receiver that never waits
 
 _busy: set[object] = set()
 
 
 class DeliveryQueue(Generic[T]):
-    """Delivers in order, on a greenlet that lives while there is work. The oldest gives way."""
+    """Delivers in order, on a greenlet that lives while there is work. The oldest is dropped."""
 
-    def __init__(self, what: str, deliver: Callable[[T], object], room: int) -> None:
-        self.queue: deque[T] = deque(maxlen=room)
+    def __init__(self, what: str, deliver: Callable[[T], object], max_queued: int) -> None:
+        self.queue: deque[T] = deque(maxlen=max_queued)
         self._what = what
         self._deliver = deliver
         self._overflowed = False
@@ -41,15 +40,15 @@ class DeliveryQueue(Generic[T]):
             gevent.spawn_raw(self._work)
 
     def _work(self) -> None:
-        rest_at = time.monotonic() + _BEFORE_GIVING_WAY
+        yield_at = time.monotonic() + _YIELD_EVERY_SECONDS
         while self.queue:
             try:
                 self._deliver(self.queue.popleft())
             except BaseException as error:
                 log.error(f"{self._what} failed", exception=full_text(error))
-            if self.queue and time.monotonic() > rest_at:
+            if self.queue and time.monotonic() > yield_at:
                 gevent.sleep(1e-6)  # unlike 0, this lets timers and sockets have a turn
-                rest_at = time.monotonic() + _BEFORE_GIVING_WAY
+                yield_at = time.monotonic() + _YIELD_EVERY_SECONDS
         self._overflowed = False
         _busy.discard(self)
 

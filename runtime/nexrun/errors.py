@@ -4,11 +4,19 @@ import importlib.util
 
 
 class NexrunError(Exception):
-    """Something that the user can mend. The message names the cause and the mend."""
+    """Something that the user can fix. The message names the cause and the fix."""
 
 
 class ScheduleError(NexrunError, ValueError):
-    """A mistake in the definition of a task."""
+    """An error in the definition of a task."""
+
+
+class NotFound(NexrunError):
+    """No such task or run."""
+
+
+class Unavailable(NexrunError):
+    """The daemon is there, but cannot do it now: it is starting or stopping, or held."""
 
 
 def require_extra(extra: str, purpose: str, *modules: str) -> None:

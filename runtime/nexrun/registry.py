@@ -9,12 +9,11 @@ import click
 
 from nexrun.cache import Cache
 from nexrun.command_names import COMMANDS
-from nexrun.config import parse_count, parse_size, setting
-from nexrun.engine.settings import Limits
+from nexrun.config import Limits, changed_variables, own_variables, parse_count, parse_size, setting
 from nexrun.errors import NexrunError, ScheduleError
-from nexrun.runners.command import usage_error
 from nexrun.system.state import StateFolder, ambient_folder
 from nexrun.tasks.builder import Schedule, caller, collect
+from nexrun.tasks.click_arguments import usage_error
 from nexrun.tasks.options import parse_http_url
 from nexrun.tasks.signatures import check_callable, signature_error
 from nexrun.tasks.task import Task
@@ -24,16 +23,17 @@ from nexrun.text import did_you_mean, plural, quoted
 from nexrun.triggers.zones import parse_zone
 
 if TYPE_CHECKING:
-    from nexrun.engine.events import Event
+    from nexrun.worker.event_hooks import Event
 
 F = TypeVar("F", bound=Callable[..., object])
 Definer = Callable[[Schedule], object]
 
+_SETTINGS = {"timezone", "alerts", "heartbeat", "cache_size", *Limits._fields}
 _FORGOTTEN: Any = None  # lets `@app.schedule()` get as far as a clear message
 
 
-class Live(Protocol):
-    """The running daemon, to which changes apply at once."""
+class TaskSink(Protocol):
+    """The running worker, to which changes apply at once."""
 
     def add(self, tasks: Sequence[Task]) -> None: ...
     def remove(self, name: str) -> None: ...
@@ -53,6 +53,9 @@ class Registry:
         ledger_size: int | str | None = None,
     ) -> None:
         """Each setting that is left out is read from its NEXRUN_* variable."""
+        given = {name for name, value in locals().items() if value is not None}
+        self._variables = own_variables()
+        self._from_variables = {f"NEXRUN_{name.upper()}" for name in _SETTINGS - given}
         try:
             self.timezone: tzinfo | None = setting("timezone", timezone, parse_zone, None)
         except NexrunError as error:
@@ -76,15 +79,15 @@ class Registry:
         self.start_hooks: list[Callable[[], object]] = []
         self.stop_hooks: list[Callable[[], object]] = []
         self.event_hooks: list[Callable[[Event], object]] = []
-        self.live: Live | None = None
+        self.sink: TaskSink | None = None
         self._declared: set[str] = set()
 
     def schedule(self, define: Definer = _FORGOTTEN) -> Definer:
         """Hand `define` a Schedule. In a running daemon, its tasks replace those of their names."""
         tasks = collect(checked_definer(define, caller(2)[0]), self.timezone)
-        if self.live is not None:
+        if self.sink is not None:
             self.check_commands(tasks)
-            self.live.add(tasks)
+            self.sink.add(tasks)
         elif twin := next((task for task in tasks if task.name in self.tasks), None):
             raise twin.error(
                 f"the task at {self.tasks[twin.name].origin} has the same name; "
@@ -95,8 +98,8 @@ class Registry:
 
     def unschedule(self, name: str) -> bool:
         """Remove a task, and say whether there was one. Its runs go on to their end."""
-        if self.live is not None:
-            self.live.remove(name)
+        if self.sink is not None:
+            self.sink.remove(name)
         return self.tasks.pop(name, None) is not None
 
     def command(
@@ -136,10 +139,14 @@ class Registry:
         self.event_hooks.append(_hook(fn, 1, "@app.on_event"))
         return fn
 
+    def late_variables(self) -> list[str]:
+        """Those that it has read, and that have been changed since."""
+        return [name for name in changed_variables(self._variables) if name in self._from_variables]
+
     def check_commands(self, tasks: Iterable[Task]) -> None:
         """This waits for the end of loading, since a command may be defined below its task."""
         for task in tasks:
-            if type(task.work) is Command:
+            if isinstance(task.work, Command):
                 name, argv = task.work.argv[0], task.work.argv
                 if name not in self.commands:
                     hint = did_you_mean(name, self.commands) or " Define it with @app.command."

@@ -14,8 +14,8 @@ from urllib.parse import parse_qs, urlsplit
 import pytest
 
 from nexrun.delivery_queue import finish_deliveries
-from nexrun.engine.events import Events
 from nexrun.observers.pings import Pings
+from nexrun.scheduler.events import Events
 from nexrun.timers.virtual import VirtualClock
 from tests.harness import wait_for
 
@@ -135,7 +135,7 @@ def test_missed_slots_alert_once_and_a_flood_becomes_one_message(site, listen, t
         from gevent.monkey import get_original
 
         def hold_the_loop():
-            get_original("time", "sleep")(0.5)
+            get_original("time", "sleep")(3)
 
         @app.schedule
         def tasks(schedule):
@@ -204,11 +204,12 @@ def test_a_run_by_hand_delivers_its_pings_before_it_exits(site, listen):
     assert [request.path for request in web.got] == ["/c/start", "/c"]
 
 
-def test_the_heartbeat_comes_each_minute_until_the_daemon_stops(listen):
-    web, clock, pings = listen(), VirtualClock(0), Pings(Events(), 1)
-    pings.beat(clock, f"http://{web.address}/alive")
-    clock.advance(179)
-    pings.stop(clock)
+def test_the_heartbeat_comes_each_minute_in_which_the_daemon_works(listen):
+    web, clock, working = listen(), VirtualClock(0), iter([True, False, True, True])
+    pings = Pings(clock, Events(), 1, lambda: next(working))
+    pings.set_heartbeat(f"http://{web.address}/alive")
+    clock.advance(239)
+    pings.set_heartbeat(None)
     clock.advance(600)
     finish_deliveries(40)
     assert [request.path for request in web.got] == ["/alive"] * 3
@@ -251,15 +252,16 @@ def test_dead_and_stalled_receivers_hold_up_nothing_and_no_secret_is_logged(site
         addresses = [f"127.0.0.1:{each.getsockname()[1]}" for each in (stalled, dead)]
         addresses += [refusing.address, web.address]
         urls = [f"://me:{SECRET}@{address}/{SECRET}" for address in addresses]
-        site.write(
-            f"""
+        # A stalled receiver never lets go, and the others are given up without a pause.
+        site.setup = """
             from nexrun.observers import pings
 
-            # A stalled receiver never lets go, and the others are given up without a pause.
-            pings._PATIENCE = 600
+            pings._TIMEOUT_SECONDS = 600
             retry = pings.with_retries
             pings.with_retries = lambda what, attempt, _: retry(what, attempt, ())
-
+        """
+        site.write(
+            f"""
             @app.schedule
             def tasks(schedule):
                 for number in range(120):

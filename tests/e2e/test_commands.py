@@ -198,17 +198,19 @@ def test_commands_say_whether_the_daemon_is_absent_stale_held_or_frozen(site):
     daemon = site.serve()
     by_hand = site.popen("schedule:run", "spin", stderr=subprocess.PIPE)
     site.wait_for_notes()
-    assert "held for" in site.run("status", code=1).stdout
-    assert "of 'spin'" in site.refuses("schedule:run", "nightly")
+    wait_for(lambda: "held for" in site.run("status", code=None).stdout)
+    assert "of 'spin'" in site.refuses("calls")
+    waiting = site.popen("schedule:run", "nightly", stderr=subprocess.PIPE)
+    assert b"of 'spin', so the run waits" in waiting.stderr.readline()
     assert "is paused" in site.run("schedule:pause").stdout
     psutil.Process(daemon.pid).send_signal(signal.SIGSTOP)
     assert "frozen" in site.refuses("timer:list")
     daemon.kill()
-    assert b"went away" in by_hand.communicate(timeout=40)[1]
+    for process in (by_hand, waiting):
+        assert b"went away" in process.communicate(timeout=40)[1]
     assert "stale socket" in site.run("status", code=3).stdout
     assert "stale socket" in site.refuses("reload")
     assert [run["outcome"] for run in site.history("spin")] == ["interrupted"]
-    assert site.history("nightly") == []
 
 
 def test_status_imports_neither_gevent_nor_the_app(site):
@@ -237,8 +239,7 @@ def test_the_app_is_found_as_a_file_or_a_module_and_the_state_agrees(site, tmp_p
     assert site.run("--version").stdout.startswith("nexrun 0.")
 
 
-@pytest.mark.parametrize("name", [ipc.CONTROL, ipc.SUPERVISOR])
-def test_malformed_control_messages_get_clean_refusals(site, name):
+def test_malformed_control_messages_get_clean_refusals(site):
     daemon, rng = site.serve(), random.Random(1)
     values = [
         None,
@@ -261,15 +262,13 @@ def test_malformed_control_messages_get_clean_refusals(site, name):
         fields = {key: rng.choice(values) for key in rng.sample(keys, rng.randint(0, 2))}
         if rng.random() < 0.2:
             fields = {"known": [], "after": rng.choice(values), "count": rng.choice(values)}
-        op = rng.choice(["status", "run", "kill", "command", "tasks", "timers", "dashboard", "x"])
+        op = rng.choice(["status", "run", "kill", "command", "added_tasks", "timers", "x"])
         requests.append(json.dumps({"op": op, **fields}).encode()[: rng.choice([4000, 4000, 20])])
     for request in requests:
-        with ipc.connect(StateFolder(str(site.state)), name, 30) as connection:
+        with ipc.connect(StateFolder(str(site.state)), ipc.CONTROL, 30) as connection:
             connection.sendall(request + b"\n")
             connection.shutdown(socket.SHUT_WR)
-            assert json.loads(connection.makefile("rb").readlines()[-1]).keys() <= {
-                "error",
-                "result",
-            }
+            answer = json.loads(connection.makefile("rb").readlines()[-1])
+            assert answer.keys() <= {"error", "kind", "result"}
     assert not daemon.log(level="error") and "Traceback" not in daemon.text()
     wait_for(lambda: site.json("status")["state"] == "healthy")

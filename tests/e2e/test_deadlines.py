@@ -117,7 +117,7 @@ async def swallows_async():
 
 
 @pytest.mark.parametrize("kind", re.findall(r"def (\w+)", STUBBORN))
-def test_code_that_will_not_end_is_ended_or_set_aside(site, kind):
+def test_code_that_will_not_end_is_ended_or_abandoned(site, kind):
     site.write(
         f"{STUBBORN}job = {kind}"
         + """
@@ -130,7 +130,7 @@ def tasks(s):
     )
     daemon = site.serve()
     assert daemon.finished("job")["outcome"] == "timed_out"
-    assert bool(daemon.log("set aside")) == kind.startswith("swallows")
+    assert bool(daemon.log("was abandoned")) == kind.startswith("swallows")
     notes, before = site.notes(), len(daemon.log(task="next", outcome="succeeded"))
     daemon.wait_for_log("run finished", before + 3, task="next", outcome="succeeded")
     assert site.notes() == notes and site.notes("hooks") == ["hook"]

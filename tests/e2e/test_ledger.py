@@ -36,16 +36,16 @@ def locked(site, daemon=None):
 
 @contextmanager
 def full(site, daemon):
-    """No file of the worker's may grow past a size that the ledger has and the logs have not."""
+    """No file of the scheduler's may grow past a size that the ledger has and the log has not."""
     need(hasattr(resource, "prlimit"), "prlimit")
     wal = site.state / "ledger.db-wal"
     size = wait_for(lambda: (size := wal.stat().st_size) > 300_000 and size)
-    worker = psutil.Process(daemon.worker)
-    before = worker.rlimit(resource.RLIMIT_FSIZE)
-    worker.rlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+    scheduler = psutil.Process(daemon.pid)
+    before = scheduler.rlimit(resource.RLIMIT_FSIZE)
+    scheduler.rlimit(resource.RLIMIT_FSIZE, (size, before[1]))
     yield
     if daemon.process.poll() is None:
-        worker.rlimit(resource.RLIMIT_FSIZE, before)
+        scheduler.rlimit(resource.RLIMIT_FSIZE, before)
 
 
 def test_kill_9_at_random_moments_doubles_and_loses_no_slot(site):

@@ -115,7 +115,7 @@ def tasks(s):
 """
 
 
-@pytest.mark.parametrize("end", ["deadline", "stop", "kill -9", "kill -9 the worker"])
+@pytest.mark.parametrize("end", ["deadline", "stop", "kill -9"])
 def test_no_child_or_grandchild_is_left(site, end):
     site.write(f"DEADLINE = {5 if end == 'deadline' else 0}\n{FAMILY}")
     daemon = site.serve("--stop-timeout", "0")
@@ -129,10 +129,8 @@ def test_no_child_or_grandchild_is_left(site, end):
     elif end == "stop":
         assert daemon.stop() == 0
         assert [run["outcome"] for run in site.history()] == ["cancelled"] * 2
-    elif end == "kill -9":
-        daemon.kill()
     else:
-        psutil.Process(daemon.worker).kill()
+        daemon.kill()
     wait_for(lambda: all(map(is_gone, pids)))
     if daemon.process.poll() is None:  # and no zombie
         wait_for(lambda: not any(psutil.pid_exists(int(pid)) for pid in pids))

@@ -2,7 +2,7 @@ import pytest
 
 from nexrun.ledger.database import connect
 from nexrun.system.state import StateFolder
-from tests.ledger.books import DAY, Books
+from tests.ledger.writing import DAY, LedgerNode
 
 
 @pytest.fixture
@@ -26,16 +26,16 @@ def connections(request, state):
 
 
 @pytest.fixture
-def books(connections):
-    return Books(connections())
+def node(connections):
+    return LedgerNode(connections())
 
 
 @pytest.fixture
 def rival(connections):
-    return Books(connections(), "two")
+    return LedgerNode(connections(), "two")
 
 
 @pytest.fixture
-def t0(books):
+def t0(node):
     """A whole second, a day ago."""
-    return books.now - DAY
+    return node.now - DAY

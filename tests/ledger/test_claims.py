@@ -2,13 +2,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 from nexrun.ledger import queries
 from nexrun.ledger.database import connect
-from nexrun.ledger.models import MANUAL, NOBODY, Claim, MissReason, RunRecord
-from tests.ledger.books import DAY, HOUR, SECOND, YEAR, Books, seconds, slots_in
+from nexrun.ledger.models import MANUAL, Claim, MissReason
+from tests.ledger.writing import DAY, HOUR, SECOND, YEAR, LedgerNode, seconds, slots_in
 
 
-def statements_of(books, fn):
+def statements_of(node, fn):
     """How many statements `fn` sends, with `execute_with_rows` as one."""
-    sent, db = [], books.db
+    sent, db = [], node.db
     query, execute_with_rows = db.query, db.execute_with_rows
     db.query = lambda *args: sent.append(args) or query(*args)
     db.execute_with_rows = lambda *args: sent.append(args) or execute_with_rows(*args)
@@ -17,21 +17,21 @@ def statements_of(books, fn):
     return len(sent)
 
 
-def test_a_slot_is_won_once(books, rival, t0):
-    mine, theirs = books.enrol(t0), rival.enrol(t0 + HOUR)
+def test_a_slot_is_won_once(node, rival, t0):
+    mine, theirs = node.register(t0), rival.register(t0 + HOUR)
     assert (theirs.key, theirs.cursor) == (mine.key, t0)
-    assert books.claim(mine, t0 + SECOND)
-    assert not books.claim(mine, t0 + SECOND)
+    assert node.claim(mine, t0 + SECOND)
+    assert not node.claim(mine, t0 + SECOND)
     assert not rival.claim(theirs, t0 + SECOND)
     assert rival.claim(theirs, t0 + 2 * SECOND)
-    assert [(r.outcome, r.host) for r in books.lines()] == [("running", "one"), ("running", "two")]
+    assert [(r.outcome, r.host) for r in node.rows()] == [("running", "one"), ("running", "two")]
 
 
 def test_rivals_that_start_together_share_the_slots(connections):
     def serve(db):
-        books = Books(db)
-        account = books.enrol(0)
-        return [slot for slot in seconds(0, 1, 41) if books.claim(account, slot)]
+        node = LedgerNode(db)
+        task = node.register(0)
+        return [slot for slot in seconds(0, 1, 41) if node.claim(task, slot)]
 
     dbs = [connections() for _ in range(4)]
     if not dbs[0].shared:  # only one daemon ever makes the file
@@ -41,158 +41,153 @@ def test_rivals_that_start_together_share_the_slots(connections):
     assert sorted(won) == seconds(0, 1, 41)
 
 
-def test_one_batch_may_hold_a_slot_twice_and_slots_out_of_order(books, t0):
-    account = books.enrol(t0)
-    claims = [books.asking(account, t0 + second * SECOND) for second in (1, 1, 2, 5, 4, 6)]
-    books.write(claims=claims)
-    assert [bool(claim.records[0].id) for claim in claims] == [1, 0, 1, 1, 0, 1]
-    assert books.summary(t0) == [
+def test_one_batch_may_hold_a_slot_twice_and_slots_out_of_order(node, t0):
+    task = node.register(t0)
+    claims = [node.request(task, t0 + second * SECOND) for second in (1, 1, 2, 5, 4, 6)]
+    assert [bool(id) for [id] in node.write(claims=claims).run_ids] == [1, 0, 1, 1, 0, 1]
+    assert node.summary(t0) == [
         *(("running", 1, 1), ("running", 2, 1), ("missed", 3, 2)),
         *(("running", 5, 1), ("running", 6, 1)),
     ]
-    assert not books.claim(account, t0 + 6 * SECOND)
+    assert not node.claim(task, t0 + 6 * SECOND)
 
 
-def test_a_backlog_takes_no_more_statements_than_a_few_slots(books, t0):
+def test_a_backlog_takes_no_more_statements_than_a_few_slots(node, t0):
     """After an outage it must be written within one turn, however long the outage was."""
-    account = books.enrol(t0)
-    few = statements_of(books, lambda: books.run(account, seconds(t0, 1, 4), "skipped", "paused"))
+    task = node.register(t0)
+    few = statements_of(node, lambda: node.run(task, seconds(t0, 1, 4), "skipped", "paused"))
     execute_with_rows = statements_of(
-        books, lambda: books.run(account, seconds(t0, 4, 999), "skipped", "paused")
+        node, lambda: node.run(task, seconds(t0, 4, 999), "skipped", "paused")
     )
     assert execute_with_rows == few
-    assert books.summary(t0) == [("skipped", 1, 998)]
+    assert node.summary(t0) == [("skipped", 1, 998)]
 
 
-def test_many_tasks_in_one_claim(books, t0):
+def test_many_tasks_in_one_claim(node, t0):
     def words(index):
         return lambda task: task.every_second().keep(days=0.5 if index % 2 else None, runs=5)
 
-    accounts = [books.account(t0, words(index), f"task {index}") for index in range(70)]
-    books.write(enrolling=accounts)
-    books.claim(accounts[3], t0 + SECOND)
-    records = [RunRecord(account, t0 + SECOND) for account in accounts]
-    books.write(claims=[Claim(records, t0, NOBODY, None)])
-    assert [record.account for record in records if not record.id] == [accounts[3]]
-    assert len({line.task for line in books.lines()}) == len(books.lines()) == 70
+    tasks = [node.task(t0, words(index), f"task {index}") for index in range(70)]
+    node.write(register=tasks)
+    node.claim(tasks[3], t0 + SECOND)
+    [ids] = node.write(claims=[Claim(tasks, t0 + SECOND, t0)]).run_ids
+    assert [index for index, id in enumerate(ids) if not id] == [3]
+    assert len({row.task for row in node.rows()}) == len(node.rows()) == 70
 
 
-def test_many_gaps_in_one_claim_leave_every_cursor_at_its_slot(books, t0):
-    accounts = [books.account(t0, name=f"task {index}") for index in range(250)]
-    books.write(enrolling=accounts)
-    records = [RunRecord(account, t0 + 5 * SECOND) for account in accounts]
-    books.write(claims=[Claim(records, t0 + 4 * SECOND, NOBODY, None)])
-    assert sorted(books.summary(t0)) == [("missed", 1, 4)] * 250 + [("running", 5, 1)] * 250
-    assert {cursor for _, cursor, _ in books.write(enrolling=accounts).enrolled} == {
-        t0 + 5 * SECOND
-    }
+def test_many_gaps_in_one_claim_leave_every_cursor_at_its_slot(node, t0):
+    tasks = [node.task(t0, name=f"task {index}") for index in range(250)]
+    node.write(register=tasks)
+    node.write(claims=[Claim(tasks, t0 + 5 * SECOND, t0 + 4 * SECOND)])
+    assert sorted(node.summary(t0)) == [("missed", 1, 4)] * 250 + [("running", 5, 1)] * 250
+    assert {cursor for _, cursor, _ in node.write(register=tasks).registered} == {t0 + 5 * SECOND}
 
 
-def test_a_gap_of_a_year_is_one_row(books):
-    start = books.now - YEAR
-    books.claim(books.enrol(start), books.now, MissReason("a holiday"))
-    missed, run = books.lines()
-    assert (missed.slot, missed.last_slot) == (start + SECOND, books.now - SECOND)
+def test_a_gap_of_a_year_is_one_row(node):
+    start = node.now - YEAR
+    node.claim(node.register(start), node.now, MissReason("a holiday"))
+    missed, run = node.rows()
+    assert (missed.slot, missed.last_slot) == (start + SECOND, node.now - SECOND)
     assert (missed.count, missed.reason, missed.attempt) == (365 * 86400 - 1, "a holiday", 0)
-    assert run.slot == books.now
+    assert run.slot == node.now
 
 
-def test_a_gap_is_recorded_while_the_fleet_has_two_schedules(books, rival, t0):
-    old = books.enrol(t0)
-    rival.enrol(t0, lambda task: task.yearly())
-    books.claim(old, t0 + 4 * SECOND)
-    assert books.summary(t0) == [("missed", 1, 3), ("running", 4, 1)]
+def test_a_gap_is_recorded_while_the_fleet_has_two_schedules(node, rival, t0):
+    old = node.register(t0)
+    rival.register(t0, lambda task: task.yearly())
+    node.claim(old, t0 + 4 * SECOND)
+    assert node.summary(t0) == [("missed", 1, 3), ("running", 4, 1)]
 
 
-def test_slots_in_a_row_with_one_reason_share_a_row(books, t0):
-    account = books.enrol(t0)
-    books.run(account, seconds(t0, 1, 3), "skipped", "paused")
-    books.run(account, seconds(t0, 3, 4), "skipped", "paused")
-    books.run(account, seconds(t0, 4, 6), "skipped", "busy")
-    books.run(account, seconds(t0, 6, 7))
-    books.run(account, seconds(t0, 7, 8), "skipped", "busy")
-    books.claim(account, t0 + 9 * SECOND, missed=True)
-    books.claim(account, t0 + 12 * SECOND, missed=True)
-    assert books.summary(t0) == [
+def test_slots_in_a_row_with_one_reason_share_a_row(node, t0):
+    task = node.register(t0)
+    node.run(task, seconds(t0, 1, 3), "skipped", "paused")
+    node.run(task, seconds(t0, 3, 4), "skipped", "paused")
+    node.run(task, seconds(t0, 4, 6), "skipped", "busy")
+    node.run(task, seconds(t0, 6, 7))
+    node.run(task, seconds(t0, 7, 8), "skipped", "busy")
+    node.claim(task, t0 + 9 * SECOND, missed=True)
+    node.claim(task, t0 + 12 * SECOND, missed=True)
+    assert node.summary(t0) == [
         *(("skipped", 1, 3), ("skipped", 4, 2), ("succeeded", 6, 1)),
         *(("skipped", 7, 1), ("missed", 8, 5)),
     ]
 
 
-def test_a_skipped_run_that_printed_keeps_its_row(books, t0):
-    books.run(books.enrol(t0), seconds(t0, 1, 3), "skipped", "filter", output="not today")
-    assert books.summary(t0) == [("skipped", 1, 1), ("skipped", 2, 1)]
+def test_a_skipped_run_that_printed_keeps_its_row(node, t0):
+    node.run(node.register(t0), seconds(t0, 1, 3), "skipped", "filter", output="not today")
+    assert node.summary(t0) == [("skipped", 1, 1), ("skipped", 2, 1)]
 
 
-def test_a_manual_run_uses_up_no_slot_and_joins_no_row(books, t0):
-    account = books.enrol(t0)
-    books.run(account, [t0 + SECOND], "skipped", "busy")
-    manual = books.claim(account, t0 + 2 * SECOND, kind=MANUAL)
-    books.write(results=[books.end(manual, "skipped", "busy")])
-    assert books.claim(account, t0 + 2 * SECOND)
-    assert books.summary(t0) == [("skipped", 1, 1), ("skipped", 2, 1), ("running", 2, 1)]
+def test_a_manual_run_uses_up_no_slot_and_joins_no_row(node, t0):
+    task = node.register(t0)
+    node.run(task, [t0 + SECOND], "skipped", "busy")
+    manual = node.claim(task, t0 + 2 * SECOND, kind=MANUAL)
+    node.write(results=[node.end(manual, "skipped", "busy")])
+    assert node.claim(task, t0 + 2 * SECOND)
+    assert node.summary(t0) == [("skipped", 1, 1), ("skipped", 2, 1), ("running", 2, 1)]
 
 
-def test_slots_that_may_have_run_unrecorded_are_interrupted(books, t0):
-    account = books.enrol(t0, scope="one")
-    settling = [books.asking(account, t0 + 6 * SECOND, missed=True)]
-    books.write(settling=settling, unrecorded=(t0 + 3 * SECOND - 1, t0 + 6 * SECOND))
-    assert books.summary(t0) == [("missed", 1, 2), ("interrupted", 3, 4)]
-    assert not books.claim(account, t0 + 6 * SECOND)
+def test_slots_that_may_have_run_unrecorded_are_interrupted(node, t0):
+    task = node.register(t0, scope="one")
+    settling = [node.request(task, t0 + 6 * SECOND, missed=True)]
+    node.write(claims=settling, unrecorded=(t0 + 3 * SECOND - 1, t0 + 6 * SECOND))
+    assert node.summary(t0) == [("missed", 1, 2), ("interrupted", 3, 4)]
+    assert not node.claim(task, t0 + 6 * SECOND)
 
 
-def test_a_changed_schedule_has_nothing_to_catch_up(books, t0):
-    books.enrol(t0)
-    assert books.enrol(t0 + HOUR).cursor == t0
-    assert books.enrol(t0 + HOUR, lambda task: task.every_minute()).cursor == t0 + HOUR
+def test_a_changed_schedule_has_nothing_to_catch_up(node, t0):
+    node.register(t0)
+    assert node.register(t0 + HOUR).cursor == t0
+    assert node.register(t0 + HOUR, lambda task: task.every_minute()).cursor == t0 + HOUR
 
 
-def test_hosts_have_their_own_slots_of_a_task_on_every_server(books, rival, t0):
-    assert books.claim(books.enrol(t0, scope="one"), t0 + SECOND)
-    assert rival.claim(rival.enrol(t0, scope="two"), t0 + SECOND)
-    assert len(books.read(queries.keys_of, "task")) == 2
+def test_hosts_have_their_own_slots_of_a_task_on_every_server(node, rival, t0):
+    assert node.claim(node.register(t0, scope="one"), t0 + SECOND)
+    assert rival.claim(rival.register(t0, scope="two"), t0 + SECOND)
+    assert len(node.read(queries.keys_of, "task")) == 2
 
 
 def test_taking_on_every_server_away_repeats_no_slot(postgres_url):
-    books = Books(connect(postgres_url, None))
-    t0 = books.now - DAY
-    books.enrol(t0)
-    books.run(books.enrol(t0, scope="one"), seconds(t0, 1, 4))
-    assert not books.claim(books.enrol(t0 + 4 * SECOND), t0 + 3 * SECOND)
-    books.db.close()
+    node = LedgerNode(connect(postgres_url, None))
+    t0 = node.now - DAY
+    node.register(t0)
+    node.run(node.register(t0, scope="one"), seconds(t0, 1, 4))
+    assert not node.claim(node.register(t0 + 4 * SECOND), t0 + 3 * SECOND)
+    node.db.close()
 
 
-def test_after_a_step_back_only_missed_slots_are_due_again(books):
-    ahead = books.now + YEAR
-    account = books.enrol(books.now - 10 * SECOND)
-    books.run(account, seconds(ahead, 0, 3))
-    account = books.enrol(books.now)
-    missed, *runs = books.lines()
-    assert missed.last_slot <= account.cursor < books.now + HOUR and len(runs) == 3
-    assert books.claim(account, books.now + HOUR)
-    won = [slot for slot in seconds(ahead, -1, 5) if books.claim(account, slot)]
+def test_after_a_step_back_only_missed_slots_are_due_again(node):
+    ahead = node.now + YEAR
+    task = node.register(node.now - 10 * SECOND)
+    node.run(task, seconds(ahead, 0, 3))
+    task = node.register(node.now)
+    missed, *runs = node.rows()
+    assert missed.last_slot <= task.cursor < node.now + HOUR and len(runs) == 3
+    assert node.claim(task, node.now + HOUR)
+    won = [slot for slot in seconds(ahead, -1, 5) if node.claim(task, slot)]
     assert won == [ahead - SECOND, ahead + 3 * SECOND, ahead + 4 * SECOND]
-    assert sum(line.count for line in books.lines()) == 10 + 365 * 86400 + 4
+    assert sum(row.count for row in node.rows()) == 10 + 365 * 86400 + 4
 
 
-def test_a_task_first_seen_while_the_clock_was_ahead_is_not_silenced(books):
-    ahead = books.now + YEAR
-    books.run(books.enrol(ahead), seconds(ahead, 1, 3))
-    account = books.enrol(books.now)
-    assert books.claim(account, books.now + HOUR)
-    assert not books.claim(account, ahead + SECOND)
+def test_a_task_first_seen_while_the_clock_was_ahead_is_not_silenced(node):
+    ahead = node.now + YEAR
+    node.run(node.register(ahead), seconds(ahead, 1, 3))
+    task = node.register(node.now)
+    assert node.claim(task, node.now + HOUR)
+    assert not node.claim(task, ahead + SECOND)
 
 
-def test_a_schedule_that_changed_while_the_clock_was_ahead_is_not_silenced(books):
-    books.enrol(books.now)
-    account = books.enrol(books.now + YEAR, lambda task: task.every("500ms"))
-    assert books.claim(account, books.now + HOUR)
+def test_a_schedule_that_changed_while_the_clock_was_ahead_is_not_silenced(node):
+    node.register(node.now)
+    task = node.register(node.now + YEAR, lambda task: task.every("500ms"))
+    assert node.claim(task, node.now + HOUR)
 
 
-def test_rows_do_not_merge_over_slots_that_ran_before_the_clock_went_back(books):
-    ahead = books.now + HOUR
-    books.run(books.enrol(books.now), seconds(ahead, 0, 3))
-    account = books.enrol(books.now)
-    books.claim(account, ahead + 9 * SECOND, missed=True)
-    assert set(slots_in(books.lines(), account.task.trigger).values()) == {1}
-    assert not books.claim(books.enrol(books.now), ahead + SECOND)
+def test_rows_do_not_merge_over_slots_that_ran_before_the_clock_went_back(node):
+    ahead = node.now + HOUR
+    node.run(node.register(node.now), seconds(ahead, 0, 3))
+    task = node.register(node.now)
+    node.claim(task, ahead + 9 * SECOND, missed=True)
+    assert set(slots_in(node.rows(), task.spec.trigger).values()) == {1}
+    assert not node.claim(node.register(node.now), ahead + SECOND)

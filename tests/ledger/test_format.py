@@ -8,9 +8,8 @@ import pytest
 from nexrun.errors import NexrunError
 from nexrun.ledger import controls, queries, schema
 from nexrun.ledger.database import LedgerAccessError, LedgerError, LedgerFormatError, connect
-from nexrun.ledger.registration import fingerprint
 from tests.harness import need
-from tests.ledger.books import SECOND, Books, task_of
+from tests.ledger.writing import SECOND, LedgerNode, spec_of
 from tests.postgres import PASSWORD, Cable
 
 STEP = "ALTER TABLE runs ADD COLUMN colour TEXT"
@@ -33,7 +32,7 @@ STEP = "ALTER TABLE runs ADD COLUMN colour TEXT"
 )
 def test_fingerprints_stay_as_users_ledgers_have_them(words, pinned):
     """Were one to change, an upgrade would take the schedule for new and catch nothing up."""
-    assert fingerprint(task_of(words).trigger) == pinned
+    assert spec_of(words).fingerprint == pinned
 
 
 def test_a_ledger_of_format_1_stays_readable(state):
@@ -41,76 +40,76 @@ def test_a_ledger_of_format_1_stays_readable(state):
         old.executescript(Path(__file__).with_name("format-1.sql").read_text())
     t0 = 1_800_000_000_000
     with closing(connect("", state)) as db:
-        books = Books(db)
-        books.clock.step(t0 + 10 * SECOND - books.now)
-        assert books.summary(t0) == [
+        node = LedgerNode(db)
+        node.clock.step(t0 + 10 * SECOND - node.now)
+        assert node.summary(t0) == [
             *(("succeeded", 1, 2), ("succeeded", 3, 1), ("missed", 4, 2), ("failed", 6, 1))
         ]
-        assert books.read(queries.details, books.lines()[-1].id).output == "hello\n"
-        assert books.read(controls.pauses)["task"].reason == "vendor down"
-        account = books.enrol(t0 + 10 * SECOND)
-        assert account.cursor == t0 + 6 * SECOND
-        assert books.claim(account, t0 + 7 * SECOND).id == 6
+        assert node.read(queries.details, node.rows()[-1].id).output == "hello\n"
+        assert node.read(controls.pauses)["task"].reason == "vendor down"
+        task = node.register(t0 + 10 * SECOND)
+        assert task.cursor == t0 + 6 * SECOND
+        assert node.claim(task, t0 + 7 * SECOND).id == 6
 
 
-def test_a_migration_runs_once_and_keeps_the_history(books, connections, monkeypatch, t0):
-    books.run(books.enrol(t0), [t0 + SECOND])
+def test_a_migration_runs_once_and_keeps_the_history(node, connections, monkeypatch, t0):
+    node.run(node.register(t0), [t0 + SECOND])
     monkeypatch.setattr(schema, "MIGRATIONS", (*schema.MIGRATIONS, STEP))
-    Books(connections())
-    newer = Books(connections())
+    LedgerNode(connections())
+    newer = LedgerNode(connections())
     assert newer.read(lambda db: db.query("SELECT outcome, colour FROM runs")) == [
         ("succeeded", None)
     ]
 
 
-def test_a_migration_that_fails_changes_nothing(books, connections, monkeypatch):
+def test_a_migration_that_fails_changes_nothing(node, connections, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(LedgerError):
         patch.setattr(schema, "MIGRATIONS", (*schema.MIGRATIONS, f"{STEP}; {STEP}"))
-        Books(connections())
-    assert books.read(schema.format_of) == len(schema.MIGRATIONS)
-    books.change(lambda db: db.query(STEP))
+        LedgerNode(connections())
+    assert node.read(schema.format_of) == len(schema.MIGRATIONS)
+    node.change(lambda db: db.query(STEP))
 
 
-def test_a_newer_format_is_neither_joined_nor_written_to(books, connections, t0):
-    account = books.enrol(t0)
-    books.change(lambda db: db.query("UPDATE meta SET format = 99"))
-    for attempt in (lambda: Books(connections()), lambda: books.claim(account, t0 + SECOND)):
+def test_a_newer_format_is_neither_joined_nor_written_to(node, connections, t0):
+    task = node.register(t0)
+    node.change(lambda db: db.query("UPDATE meta SET format = 99"))
+    for attempt in (lambda: LedgerNode(connections()), lambda: node.claim(task, t0 + SECOND)):
         with pytest.raises(LedgerFormatError, match=r"format 99.*upgrade nexrun"):
             attempt()
-    assert books.lines() == []
+    assert node.rows() == []
 
 
-def test_a_commit_reaches_the_disk_before_it_is_confirmed(books):
-    if books.db.shared:
-        books.db.query("SET synchronous_commit = off")
-        assert books.change(lambda db: db.value("SHOW synchronous_commit")) == "on"
+def test_a_commit_reaches_the_disk_before_it_is_confirmed(node):
+    if node.db.shared:
+        node.db.query("SET synchronous_commit = off")
+        assert node.change(lambda db: db.value("SHOW synchronous_commit")) == "on"
     else:
-        assert books.db.value("PRAGMA journal_mode") == "wal"
-        assert books.db.value("PRAGMA synchronous") == 2  # FULL
+        assert node.db.value("PRAGMA journal_mode") == "wal"
+        assert node.db.value("PRAGMA synchronous") == 2  # FULL
 
 
 def test_owning_the_schema_is_right_enough(postgres):
     url = postgres.new_database(owner="admin")
     with closing(connect(url, None)) as db:
         with pytest.raises(LedgerAccessError, match="permission denied"):
-            Books(db)
+            LedgerNode(db)
         postgres.sql("CREATE SCHEMA nexrun AUTHORIZATION nexrun", url.rpartition("/")[2])
-        assert Books(db).claim(Books(db).enrol(0), SECOND)
+        assert LedgerNode(db).claim(LedgerNode(db).register(0), SECOND)
 
 
 def test_a_database_that_cannot_hold_all_text_is_refused(postgres, postgres_url):
     name = postgres_url.rpartition("/")[2]
     postgres.sql(f"CREATE DATABASE {name}_old OWNER nexrun TEMPLATE template0 ENCODING 'LATIN1'")
     with pytest.raises(LedgerAccessError, match="ENCODING 'UTF8'"):
-        Books(connect(f"{postgres_url}_old", None))
+        LedgerNode(connect(f"{postgres_url}_old", None))
 
 
 def test_a_writer_that_is_cut_off_in_its_turn_does_not_stop_the_others(postgres_url):
     with Cable(postgres_url) as cable, closing(connect(postgres_url, None)) as db:
-        books, frozen = Books(db), connect(cable.url, None)
+        node, frozen = LedgerNode(db), connect(cable.url, None)
         with pytest.raises(LedgerError), frozen.transaction():
             cable.cut()
-            assert books.claim(books.enrol(0), SECOND)
+            assert node.claim(node.register(0), SECOND)
             cable.mend()
 
 

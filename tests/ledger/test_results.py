@@ -1,139 +1,139 @@
 import pytest
 
-from nexrun.ledger import controls, nodes, queries, results
-from nexrun.ledger.models import MANUAL, Pause, RunRecord
-from nexrun.operations.ledger_api import LedgerAPI, NotFound
+from nexrun.errors import NotFound
+from nexrun.ledger import controls, locks, nodes, queries, results
+from nexrun.ledger.models import MANUAL, Pause
+from nexrun.operations.ledger_api import LedgerAPI
 from nexrun.operations.why import why
-from tests.ledger.books import DAY, HOUR, SECOND, seconds
+from tests.ledger.writing import DAY, HOUR, SECOND, seconds
 
 
 def news(batch):
-    return [trouble.kind for trouble in batch.troubles]
+    return [change.kind for change in batch.health_changes]
 
 
-def test_a_result_is_stored_with_any_text(books, t0):
+def retried(task):
+    return task.every_second().retry(1)
+
+
+def test_a_result_is_stored_with_any_text(node, t0):
     past = [{"attempt": 1, "outcome": "failed", "reason": "first"}]
     odd = "NUL \0 half \udc80 emoji 🕒 '%s?' \\ {a,b} NULL"
     fields = {"attempt": 2, "attempts": past, "traceback": "NULL", "output": odd}
-    books.run(books.enrol(t0), [t0 + SECOND], "failed", odd, **fields)
-    [line] = books.lines()
+    node.run(node.register(t0), [t0 + SECOND], "failed", odd, **fields)
+    [row] = node.rows()
     stored = "NUL \\x00 half \\udc80 emoji 🕒 '%s?' \\ {a,b} NULL"
-    assert (line.outcome, line.reason, line.attempt) == ("failed", stored, 2)
-    assert (line.started - line.slot, line.finished - line.slot) == (0.5, 5.5)
-    assert books.read(queries.details, line.id) == (past, "NULL", stored)
+    assert (row.outcome, row.reason, row.attempt) == ("failed", stored, 2)
+    assert (row.started - row.slot, row.finished - row.slot) == (0.5, 5.5)
+    assert node.read(queries.details, row.id) == (past, "NULL", stored)
 
 
-def test_output_shows_while_the_run_goes_on(books, t0):
-    record = books.claim(books.enrol(t0), t0 + SECOND)
+def test_output_shows_while_the_run_goes_on(node, t0):
+    record = node.claim(node.register(t0), t0 + SECOND)
     record.output = "half way"
-    books.write(progress={record: None})
-    assert [line.id for line in books.read(queries.running)] == [record.id]
-    assert books.read(queries.details, record.id).output == "half way"
+    node.write(progress={record: None})
+    assert [row.id for row in node.read(queries.running)] == [record.id]
+    assert node.read(queries.details, record.id).output == "half way"
 
 
-def test_trouble_is_news_once_for_the_whole_fleet(books, rival, t0):
-    mine, theirs = books.enrol(t0), rival.enrol(t0)
-    assert news(books.run(mine, [t0 + SECOND])) == []
-    assert news(books.write(claims=[books.asking(mine, t0 + 2 * SECOND, missed=True)])) == [
-        "missed"
-    ]
-    assert news(books.run(mine, [t0 + 3 * SECOND], "failed", "boom")) == ["failing"]
+def test_trouble_is_news_once_for_the_whole_fleet(node, rival, t0):
+    mine, theirs = node.register(t0), rival.register(t0)
+    assert news(node.run(mine, [t0 + SECOND])) == []
+    assert news(node.write(claims=[node.request(mine, t0 + 2 * SECOND, missed=True)])) == ["missed"]
+    assert news(node.run(mine, [t0 + 3 * SECOND], "failed", "boom")) == ["failing"]
     assert news(rival.run(theirs, [t0 + 4 * SECOND], "timed_out", "slow")) == []
-    assert books.read(queries.troubles) == {"task": "failing"}
+    assert node.read(queries.troubles) == {"task": "failing"}
     assert news(rival.run(theirs, seconds(t0, 5, 7))) == ["recovered"]
-    assert books.read(queries.troubles) == {}
+    assert node.read(queries.troubles) == {}
 
 
-def test_a_task_is_overdue_once_its_last_success_is_too_old(books, t0):
-    def enrol(name, limit):
-        account = books.enrol(t0, lambda t: t.every_second().expect_success_every(limit), name)
-        books.run(account, [t0 + SECOND])
-        return account
+def test_a_task_is_overdue_once_its_last_success_is_too_old(node, t0):
+    def register(name, limit):
+        task = node.register(t0, lambda t: t.every_second().expect_success_every(limit), name)
+        node.run(task, [t0 + SECOND])
+        return task
 
-    accounts = [enrol("late", "23h"), enrol("fine", "25h")]
-    batch = books.write(calls=[lambda tx: results.check_overdue(tx, accounts)])
-    assert [(trouble.kind, trouble.task) for trouble in batch.troubles] == [("overdue", "late")]
+    tasks = [register("late", "23h"), register("fine", "25h")]
+    batch = node.write(queries=[lambda tx: results.check_overdue(tx, tasks)])
+    assert [(trouble.kind, trouble.task) for trouble in batch.health_changes] == [
+        ("overdue", "late")
+    ]
     assert 3000 < batch.answers[0] <= 3602
 
 
-def test_a_lock_lasts_until_its_run_is_recorded(books, rival, t0):
-    first = books.claim(books.enrol(t0), t0 + SECOND)
-    second = rival.claim(rival.enrol(t0), t0 + 2 * SECOND)
+def test_a_lock_lasts_until_its_run_is_recorded(node, rival, t0):
+    first = node.claim(node.register(t0), t0 + SECOND)
+    second = rival.claim(rival.register(t0), t0 + 2 * SECOND)
     first.holds_fleet_lock = True
-    assert books.write(locks=[("db", first.id)]).holders == {"db": first.id}
-    assert rival.write(locks=[("db", second.id)]).holders == {"db": first.id}
-    books.write(results=[books.end(first)])
-    if not books.db.shared:  # where host locks do the work, a result costs no such statement
-        books.call(nodes.release_lock, "db", first.id)
-    assert rival.write(locks=[("db", second.id)]).holders == {"db": second.id}
+    assert node.write(locks=[("db", first.id)]).lock_holders == {"db": first.id}
+    assert rival.write(locks=[("db", second.id)]).lock_holders == {"db": first.id}
+    node.write(results=[node.end(first)])
+    if not node.db.shared:  # where host locks do the work, a result costs no such statement
+        node.call(locks.release, "db", first.id)
+    assert rival.write(locks=[("db", second.id)]).lock_holders == {"db": second.id}
 
 
-def test_burying_frees_locks_and_interrupts_runs(books, rival, t0):
-    record = books.claim(books.enrol(t0), t0 + SECOND)
-    books.write(locks=[("db", record.id)])
-    assert rival.call(nodes.recover_dead_node, books.me, lambda *_: None) == []
-    assert [(r.outcome, r.reason) for r in books.lines()] == [("interrupted", nodes.DIED)]
-    assert rival.write(locks=[("db", 99)]).holders == {"db": 99}
+def test_recovering_a_dead_node_frees_locks_and_interrupts_runs(node, rival, t0):
+    record = node.claim(node.register(t0), t0 + SECOND)
+    node.write(locks=[("db", record.id)])
+    assert rival.call(nodes.recover_dead_node, node.me, {}) == []
+    assert [(r.outcome, r.reason) for r in node.rows()] == [("interrupted", nodes.DIED)]
+    assert rival.write(locks=[("db", 99)]).lock_holders == {"db": 99}
     assert [peer.host for peer in rival.read(nodes.not_stopped)] == ["two"]
 
-    assert books.write(results=[books.end(record)]).taken_for_dead  # it was only frozen
-    assert [(r.outcome, r.reason) for r in books.lines()] == [("succeeded", None)]
-    assert not books.write().taken_for_dead
+    assert node.write(results=[node.end(record)]).taken_for_dead  # it was only frozen
+    assert [(r.outcome, r.reason) for r in node.rows()] == [("succeeded", None)]
+    assert not node.write().taken_for_dead
 
 
-def test_a_run_that_was_taken_over_ignores_its_first_host(books, rival, t0):
-    record, account = books.claim(books.enrol(t0), t0 + SECOND), rival.enrol(t0)
-    [taken] = rival.call(
-        nodes.recover_dead_node, books.me, lambda _, slot, __: RunRecord(account, slot)
-    )
+def test_a_run_that_was_taken_over_ignores_its_first_host(node, rival, t0):
+    record, task = node.claim(node.register(t0), t0 + SECOND), rival.register(t0, retried)
+    [taken] = rival.call(nodes.recover_dead_node, node.me, {task.key: task})
     assert (taken.id, taken.attempt, taken.attempts[0]["outcome"]) == (record.id, 2, "interrupted")
-    books.write(results=[books.end(record, "failed", "late", output="stale")])
-    assert [(r.outcome, r.host, r.attempt) for r in books.lines()] == [("running", "two", 2)]
-    assert books.read(queries.details, record.id).output == ""
+    node.write(results=[node.end(record, "failed", "late", output="stale")])
+    assert [(r.outcome, r.host, r.attempt) for r in node.rows()] == [("running", "two", 2)]
+    assert node.read(queries.details, record.id).output == ""
 
 
-def test_runs_from_a_commit_whose_answer_was_lost_are_interrupted(books, rival, t0):
-    mine, theirs = books.enrol(t0), rival.enrol(t0)
+def test_runs_from_a_commit_whose_answer_was_lost_are_interrupted(node, rival, t0):
+    mine, theirs = node.register(t0, retried), rival.register(t0)
     rival.claim(theirs, t0 + SECOND)
-    books.claim(mine, t0 + 2 * SECOND)
-    lost = books.write(
-        claims=[books.asking(mine, t0 + 3 * SECOND)],
-        calls=[
-            lambda tx: nodes.recover_dead_node(tx, rival.me, lambda _, s, __: RunRecord(mine, s))
-        ],
+    node.claim(mine, t0 + 2 * SECOND)
+    lost = node.write(
+        claims=[node.request(mine, t0 + 3 * SECOND)],
+        queries=[lambda tx: nodes.recover_dead_node(tx, rival.me, {mine.key: mine})],
     )
-    books.write(doubted=lost.taken)
-    assert [line.outcome for line in books.lines()] == ["interrupted", "running", "interrupted"]
+    node.write(unconfirmed_ids=lost.claimed_ids + lost.taken_over_ids)
+    assert [row.outcome for row in node.rows()] == ["interrupted", "running", "interrupted"]
 
 
-def test_a_pause_reaches_every_daemon_with_its_next_write(books, rival):
+def test_a_pause_reaches_every_daemon_with_its_next_write(node, rival):
     version = rival.write().pauses_version
     assert rival.write(pauses_version=version).pauses is None
-    books.change(controls.pause, order := Pause("task", books.now, None, "vendor down"))
+    node.change(controls.pause, order := Pause("task", node.now, None, "vendor down"))
     assert rival.write(pauses_version=version).pauses == {"task": order}
-    assert books.change(controls.resume, "task") and not books.change(controls.resume, "task")
+    assert node.change(controls.resume, "task") and not node.change(controls.resume, "task")
     assert rival.write(pauses_version=version).pauses == {}
 
 
-def test_a_kill_reaches_only_the_daemon_of_the_run(books, rival, t0):
-    record = books.claim(books.enrol(t0), t0 + SECOND)
-    rival.change(controls.order_kill, record.id, "enough")
+def test_a_kill_reaches_only_the_daemon_of_the_run(node, rival, t0):
+    record = node.claim(node.register(t0), t0 + SECOND)
+    rival.change(controls.request_kill, record.id, "enough")
     assert rival.read(controls.kills_for, rival.me.id) == []
-    assert books.read(controls.kills_for, books.me.id) == [(record.id, "enough")]
-    books.call(controls.confirm_kill, record.id, "line 3")
-    assert books.read(controls.kills_for, books.me.id) == []
-    assert rival.read(controls.stack_of_killed, record.id) == "line 3"
+    assert node.read(controls.kills_for, node.me.id) == [(record.id, "enough")]
+    node.change(controls.confirm_kill, record.id)
+    assert node.read(controls.kills_for, node.me.id) == []
 
 
 @pytest.fixture
-def ask(books, state, t0):
+def ask(node, state, t0):
     """Asks the reports about a small history, in seconds from `t0`."""
-    report, other = books.enrol(t0, name="jobs.Report"), books.enrol(t0, name="other")
-    books.run(report, seconds(t0, 1, 3))
-    books.run(other, [t0 + SECOND], "failed", "other's")
-    books.run(report, [t0 + 3 * SECOND], "failed", "boom", output="hello")
-    books.run(report, seconds(t0, 7, 9), "skipped", "run 812 was still going")
-    return lambda fn: books.read(lambda db: fn(LedgerAPI(db, state, books.me.id)))
+    report, other = node.register(t0, name="jobs.Report"), node.register(t0, name="other")
+    node.run(report, seconds(t0, 1, 3))
+    node.run(other, [t0 + SECOND], "failed", "other's")
+    node.run(report, [t0 + 3 * SECOND], "failed", "boom", output="hello")
+    node.run(report, seconds(t0, 7, 9), "skipped", "run 812 was still going")
+    return lambda fn: node.read(lambda db: fn(LedgerAPI(db, state, node.me.id)))
 
 
 def test_history_filters(ask, t0):
@@ -156,8 +156,8 @@ def test_logs_are_of_the_latest_run_that_started(ask):
             ask(lambda reports, target=target: reports.logs(target))
 
 
-def test_why_finds_the_row_of_an_instant(ask, books, t0):
-    books.claim(books.enrol(t0, name="jobs.Report"), t0 - DAY, kind=MANUAL)
+def test_why_finds_the_row_of_an_instant(ask, node, t0):
+    node.claim(node.register(t0, name="jobs.Report"), t0 - DAY, kind=MANUAL)
 
     def at(instant):
         answer = ask(lambda reports: why(reports, "jobs.Report", instant))
@@ -171,6 +171,6 @@ def test_why_finds_the_row_of_an_instant(ask, books, t0):
     assert at(t0 + HOUR)[0] == ["skipped"]
 
 
-def test_the_latest_settled_row_of_each_task(ask, books):
-    found = books.read(queries.latest_of_each)
+def test_the_latest_settled_row_of_each_task(ask, node):
+    found = node.read(queries.latest_of_each)
     assert {r.task: r.outcome for r in found} == {"jobs.Report": "skipped", "other": "failed"}

@@ -7,7 +7,7 @@ import pytest
 
 from nexrun import Job
 from nexrun.tasks.builder import collect
-from nexrun.tasks.task import Filter, Hook, Lock, Policy, Retry
+from nexrun.tasks.task import Filter, Hook, Hooks, Lock, Policy, Retry
 from nexrun.tasks.work import Call, Command, Shell
 
 
@@ -32,7 +32,6 @@ def test_call_keeps_its_arguments(build):
     assert task.work == Call(send, ("ann",), {"fn": 1, "name": 2})
     assert task.policy == Policy()
     assert task.policy.timeout is None
-    assert not task.needs_process
 
 
 def test_job(build):
@@ -54,9 +53,11 @@ def test_the_cache_is_cleared_on_every_server(build):
 def test_only_text_goes_to_a_shell(build):
     text = build(lambda schedule: schedule.shell("a | b").daily())
     assert text.work == Shell(("/bin/sh", "-c", "a | b"))
-    assert text.needs_process
     words = build(lambda s: s.shell([Path("/a"), "$b"], cwd=Path("/srv"), env={"N": 1}).daily())
     assert words.work == Shell(("/a", "$b"), "/srv", {"N": "1"})
+
+
+OS, KEY = "builtins.OSError", "builtins.KeyError"
 
 
 @pytest.mark.parametrize(
@@ -70,9 +71,9 @@ def test_only_text_goes_to_a_shell(build):
         (lambda t: t.max_copies(3), {"max_copies": 3}),
         (lambda t: t.lock("b").lock("a", wait="1m"), {"locks": (Lock("a", 60), Lock("b", 0))}),
         (lambda t: t.lock("a", wait=5).lock("a"), {"locks": (Lock("a", 5),)}),
-        (lambda t: t.retry(3), {"retry": Retry(3, 1, 600, (BaseException,))}),
-        (lambda t: t.retry(1, backoff="1h", on=OSError), {"retry": (1, 3600, 3600, (OSError,))}),
-        (lambda t: t.retry(1, 0, (OSError, KeyError)), {"retry": (1, 0, 600, (OSError, KeyError))}),
+        (lambda t: t.retry(3), {"retry": Retry(3, 1, 600, ("builtins.BaseException",))}),
+        (lambda t: t.retry(1, backoff="1h", on=OSError), {"retry": (1, 3600, 3600, (OS,))}),
+        (lambda t: t.retry(1, 0, (OSError, KeyError)), {"retry": (1, 0, 600, (OS, KEY))}),
         (lambda t: t.catch_up("6h"), {"catch_up": 21600}),
         (lambda t: t.catch_up(0), {"catch_up": 0}),
         (lambda t: t.catch_up(60, every=True), {"catch_up": 60, "catch_up_every": True}),
@@ -91,13 +92,16 @@ def test_only_text_goes_to_a_shell(build):
     ],
 )
 def test_how(build, chain, fields):
-    assert build(lambda schedule: chain(schedule.call(plain).daily())).policy == Policy(**fields)
+    task = build(lambda schedule: chain(schedule.call(plain).daily()))
+    hooks = {name: value for name, value in fields.items() if name in Hooks._fields}
+    policy = {name: value for name, value in fields.items() if name not in hooks}
+    assert (task.policy, task.hooks) == (Policy(**policy), Hooks(**hooks))
 
 
 def test_environments_ignore_case(build):
     task = build(lambda schedule: schedule.call(plain).daily().environments("Staging"))
-    assert [task.runs_in(name) for name in ("staging", "Staging", "production")] == [1, 1, 0]
-    assert build(lambda schedule: schedule.call(plain).daily()).runs_in("anything")
+    assert [task.policy.runs_in(name) for name in ("staging", "Staging", "production")] == [1, 1, 0]
+    assert build(lambda schedule: schedule.call(plain).daily()).policy.runs_in("anything")
 
 
 @pytest.mark.parametrize(("failed", "full"), [(1, 2), (2, 4), (3, 8), (4, 10), (10**6, 10)])
@@ -132,7 +136,7 @@ def test_the_innermost_setting_wins_and_hooks_add_up(build):
     task = build(define)
     assert (task.timing.frequency.word, task.timing.weekdays) == ("daily", (0,))
     assert (task.policy.timeout, task.policy.retry.times, str(task.zone)) == (2, 3, "Asia/Tokyo")
-    assert [hook.fn for hook in task.policy.before] == [plain, with_run]
+    assert [hook.fn for hook in task.hooks.before] == [plain, with_run]
     assert task.policy.locks == (Lock("db", 0),)
 
 

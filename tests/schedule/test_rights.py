@@ -7,7 +7,7 @@ from datetime import UTC
 import pytest
 
 from nexrun import ScheduleError
-from nexrun.crontab.permissions import check_rights
+from nexrun.crontab.permissions import check_permissions
 from nexrun.tasks.builder import collect
 
 UIDS = {"root": 0, "ann": 1000, "bob": 1001}
@@ -40,7 +40,7 @@ def problems(monkeypatch):
             patch.setattr(os, "lstat", fake_lstat)
             tasks = collect(lambda schedule: schedule.crontab(file, system=True), UTC)
             try:
-                check_rights(tasks)
+                check_permissions(tasks)
             except ScheduleError as error:
                 return str(error).splitlines()
             return []
@@ -102,4 +102,4 @@ def test_an_apps_own_tasks_are_not_judged(monkeypatch, file):
     file.chmod(0o666)
     monkeypatch.setattr(os, "geteuid", lambda: 0)
     source = "lambda s: (s.shell('a').daily(), s.call(print).daily())"
-    check_rights(collect(eval(compile(source, str(file), "eval")), UTC))
+    check_permissions(collect(eval(compile(source, str(file), "eval")), UTC))

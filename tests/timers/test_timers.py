@@ -99,25 +99,25 @@ def test_tick_passes_its_id_unless_there_are_no_parameters(clock):
 
 def test_a_tick_keeps_its_grid_and_collapses_a_stall(clock):
     times = []
-    tick(100, lambda: times.append(round(clock.monotonic(), 3)))
+    tick(100, lambda: times.append(clock.wall()))
     clock.advance(0.2)
     clock.stall(0.55)
     clock.advance(0.2)
-    assert times == [0.1, 0.2, 0.75, 0.8, 0.9]
+    assert times == [100, 200, 750, 800, 900]
 
 
 def test_a_waiting_tick_delays_no_other_and_never_overlaps_itself(clock):
     slow, quick = [], []
 
     def wait():
-        slow.append(round(clock.monotonic(), 3))
+        slow.append(clock.wall())
         clock.sleep(0.35 if len(slow) == 1 else 0)
 
     tick(100, wait)
-    tick(100, lambda: quick.append(round(clock.monotonic(), 3)))
+    tick(100, lambda: quick.append(clock.wall()))
     clock.advance(0.61)
-    assert slow == [0.1, 0.45, 0.5, 0.6]
-    assert quick == [0.1, 0.2, 0.3, 0.4, 0.5, 0.6]
+    assert slow == [100, 450, 500, 600]
+    assert quick == [100, 200, 300, 400, 500, 600]
 
 
 def test_a_callback_that_raises_is_logged_and_its_tick_goes_on(clock, capfd):
@@ -142,12 +142,12 @@ def test_inspection_sees_only_users_timers(clock):
 def test_frozen_timers_count_from_the_thaw(clock):
     fired = []
     timers.registry.freeze()
-    after(100, lambda: fired.append(round(clock.monotonic(), 3)))
-    tick(300, lambda: fired.append(round(clock.monotonic(), 3)))
+    after(100, lambda: fired.append(clock.wall()))
+    tick(300, lambda: fired.append(clock.wall()))
     clock.advance(5)
     timers.registry.thaw()
     clock.advance(0.65)
-    assert fired == [5.1, 5.3, 5.6]
+    assert fired == [5100, 5300, 5600]
 
 
 def test_cleared_timers_are_let_go(clock):

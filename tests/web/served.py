@@ -6,11 +6,8 @@ import httpx
 
 from tests.harness import wait_for
 
-# For an app: no connection is dropped for its silence, however slowly the test goes.
-PATIENT = """
-    from nexrun.web import server
-    server._REQUEST_PATIENCE = 600
-"""
+# For `Site.setup`: no connection is dropped for its silence, however slowly the test goes.
+NO_REQUEST_TIMEOUT = "from nexrun.web import server; server._REQUEST_TIMEOUT_SECONDS = 600"
 
 
 class Served(httpx.Client):

@@ -7,7 +7,7 @@ from contextlib import suppress
 import pytest
 
 from tests.harness import wait_for
-from tests.web.served import PATIENT, bearer, reply
+from tests.web.served import NO_REQUEST_TIMEOUT, bearer, reply
 
 APP = """
     @app.schedule
@@ -122,7 +122,8 @@ def test_oversized_and_broken_requests_are_refused_and_not_logged(web, sent, sta
 
 
 def test_the_oldest_of_too_many_silent_connections_gives_way(site, serve):
-    site.write(PATIENT)
+    site.setup = NO_REQUEST_TIMEOUT
+    site.write("")
     web = serve(site)
     oldest, *_, newest = (web.connect() for _ in range(140))
     assert reply(oldest) == b""

@@ -7,7 +7,6 @@ from contextlib import closing
 
 from tests.harness import wait_for
 from tests.postgres import PASSWORD
-from tests.web.served import PATIENT, reply
 
 APP = """
     @app.schedule
@@ -18,7 +17,7 @@ APP = """
 """
 
 
-def test_the_port_survives_a_reload_and_the_old_worker_answers_no_more(site, serve):
+def test_the_port_and_the_metrics_survive_a_reload(site, serve):
     site.write(APP)
     web = serve(site)
     web.run("quick")
@@ -27,22 +26,12 @@ def test_the_port_survives_a_reload_and_the_old_worker_answers_no_more(site, ser
     with ThreadPoolExecutor() as pool:
         reloading = pool.submit(site.run, "reload")
         while not reloading.done():
-            assert web.get("/healthz", follow_redirects=True).status_code == 200
+            assert web.get("/healthz").status_code == 200
         reloading.result()
     assert [task["name"] for task in web.ask("/api/tasks")["tasks"]] == ["long", "newer", "local"]
     assert "Its history is still in the ledger" in web.page("/task", name="quick")
     assert web.order("kill", run=going)["runs"][0]["outcome"] == "cancelled"
-
-
-def test_a_connection_to_the_old_worker_is_sent_on_to_the_new(site, serve):
-    site.write(PATIENT + APP)
-    web = serve(site)
-    early = web.connect()
-    web.order("run", task="long")  # keeps the old worker, which by now has accepted `early`
-    site.run("reload")
-    early.sendall(b"GET /runs?show=failed HTTP/1.1\r\n\r\n")
-    answer = reply(early)
-    assert answer.startswith(b"HTTP/1.1 307") and b"Location: /runs?show=failed\r\n" in answer
+    assert 'nexrun_runs_total{outcome="succeeded"} 1' in web.page("/metrics")
 
 
 def test_a_daemon_that_is_stopping_says_so_and_starts_nothing(site, serve):

@@ -1,5 +1,6 @@
 """`nexrun check`."""
 
+import os
 import time
 from collections.abc import Iterable
 from contextlib import suppress
@@ -25,15 +26,19 @@ if TYPE_CHECKING:
 def check(context: CliContext, crontabs: list[tuple[str, bool]], as_json: bool) -> None:
     """Load and validate the app, and say what the next clock change does to it."""
     app = context.app(crontabs)
-    from nexrun.engine.checks import check_tasks
+    from nexrun.daemon.options import Options
     from nexrun.ledger.database import is_postgres
     from nexrun.observers.alerts import receivers
-    from nexrun.runners.isolated import Isolation
+    from nexrun.protocol.codec import encode
+    from nexrun.protocol.messages import AddTasks
     from nexrun.tasks.dst_report import next_changes
+    from nexrun.tasks.spec import program_of, specs_of
+    from nexrun.tasks.validation import check_tasks
 
     tasks = list(app.tasks.values())
-    isolation = Isolation(str(context.target), str(context.state), app.tasks)
-    check_tasks(tasks, isolation, is_postgres(context.ledger_url))
+    Options.resolve({}, os.environ)
+    check_tasks(tasks, is_postgres(context.ledger_url))
+    encode(AddTasks(specs_of(tasks, lambda task: program_of(task, True, True))))
     receivers(app.alerts)
     warnings = [*_unmailed(tasks), *_cut_dates(tasks), *_missing_tasks(context, tasks)]
     if not tasks:
@@ -75,7 +80,7 @@ def _cut_dates(tasks: "Iterable[Task]") -> list[str]:
     return [
         f"{task.origin}: the command ends at the % of its date format; write each % as \\%"
         for task in tasks
-        if type(task.work) is Shell and cuts_date_format(task.work.argv[-1], task.work.stdin)
+        if isinstance(task.work, Shell) and cuts_date_format(task.work.argv[-1], task.work.stdin)
     ]
 
 

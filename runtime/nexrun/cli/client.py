@@ -6,41 +6,16 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from nexrun.errors import NexrunError
+from nexrun.errors import NexrunError, NotFound, Unavailable
 from nexrun.system import ipc
 from nexrun.system.state import StateFolder
 
-_GREETING = 1.5
+_GREETING_TIMEOUT_SECONDS = 2.5
+_ERRORS = {kind.__name__: kind for kind in (NotFound, Unavailable)}
 
 
 class NotRunning(NexrunError):
     pass
-
-
-class NoAnswer(NexrunError):
-    """It is running, but its loop is held, or it is starting or stopping."""
-
-
-def ask(
-    state: StateFolder,
-    op: str,
-    *,
-    timeout: float | None = 15,
-    take: Callable[[str, str], object] | None = None,
-    **fields: object,
-) -> Any:
-    """Ask the worker. `take(stream, text)` gets output as it comes."""
-    try:
-        return _exchange(state, ipc.CONTROL, {"op": op, **fields}, timeout, take or relay)
-    except TimeoutError:
-        raise NoAnswer(f"{_excuse(state)}, in {state}") from None
-
-
-def ask_supervisor(state: StateFolder, op: str, timeout: float | None, **fields: object) -> Any:
-    try:
-        return _exchange(state, ipc.SUPERVISOR, {"op": op, **fields}, timeout, relay)
-    except TimeoutError:
-        raise NoAnswer(f"the daemon in {state} does not answer; is it stopped or frozen?") from None
 
 
 def relay(stream: str, text: str) -> None:
@@ -50,22 +25,31 @@ def relay(stream: str, text: str) -> None:
         file.flush()
 
 
-def _excuse(state: StateFolder) -> str:
-    try:
-        return str(ask_supervisor(state, "state", _GREETING))
-    except NotRunning:  # an embedded app has no supervisor
-        return "the daemon does not answer: its loop is held"
-
-
-def _exchange(
+def ask(
     state: StateFolder,
-    name: str,
+    op: str,
+    *,
+    timeout: float | None = 15,
+    take: Callable[[str, str], object] = relay,
+    **fields: object,
+) -> Any:
+    """`take(stream, text)` gets output as it comes."""
+    try:
+        return exchange(_connect(state), state, {"op": op, **fields}, timeout, take)
+    except TimeoutError:
+        frozen = f"the daemon in {state} does not answer; is it stopped or frozen?"
+        raise Unavailable(frozen) from None
+
+
+def exchange(
+    connection: socket.socket,
+    state: StateFolder,
     request: ipc.Message,
     timeout: float | None,
     take: Callable[[str, str], object],
 ) -> Any:
     items: list[Any] = []
-    with _connect(state, name) as connection, connection.makefile("rb") as incoming:
+    with connection, connection.makefile("rb") as incoming:
         try:
             incoming.readline()
             connection.settimeout(timeout)
@@ -73,7 +57,7 @@ def _exchange(
             lines = iter(incoming.readline, b"")
             for message in map(json.loads, (line for line in lines if line.endswith(b"\n"))):
                 if "error" in message:
-                    raise NexrunError(message["error"])
+                    raise _ERRORS.get(message.get("kind"), NexrunError)(message["error"])
                 if "result" in message:
                     return items or message["result"]
                 if "items" in message:
@@ -82,12 +66,12 @@ def _exchange(
                     take(message["stream"], message["text"])
         except ConnectionResetError:
             pass
-    raise NoAnswer(f"the daemon in {state} went away before it had answered")
+    raise Unavailable(f"the daemon in {state} went away before it had answered")
 
 
-def _connect(state: StateFolder, name: str) -> socket.socket:
+def _connect(state: StateFolder) -> socket.socket:
     try:
-        return ipc.connect(state, name, _GREETING)
+        return ipc.connect(state, ipc.CONTROL, _GREETING_TIMEOUT_SECONDS)
     except (FileNotFoundError, NotADirectoryError):
         raise NotRunning(f"the daemon is not running in {state}") from None
     except ConnectionRefusedError:

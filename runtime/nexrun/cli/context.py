@@ -13,10 +13,10 @@ from nexrun.errors import NexrunError
 from nexrun.system.state import StateFolder
 
 if TYPE_CHECKING:
-    from nexrun.daemon.loader import Crontabs
     from nexrun.ledger.database import Database
     from nexrun.operations.ledger_api import LedgerAPI
     from nexrun.registry import Registry
+    from nexrun.worker.loader import Crontabs
 
 
 class NoLedger(NexrunError):
@@ -27,6 +27,9 @@ class CliContext:
     def __init__(self, app: str | None, state_dir: str | None) -> None:
         self._app, self._state_dir = app, state_dir
         self._loaded: Registry | None = None
+        given = {"NEXRUN_APP": app, "NEXRUN_STATE_DIR": state_dir}
+        self.chosen = [name for name, value in given.items() if value]
+        """The variables that the app cannot change, since an option has settled them."""
 
     @cached_property
     def target(self) -> AppLocation | None:
@@ -36,8 +39,9 @@ class CliContext:
     def state(self) -> StateFolder:
         return state_of(None if self._state_dir else self.target, self._state_dir)
 
-    @cached_property
+    @property
     def ledger_url(self) -> str:
+        """Loading the app may set the variable."""
         return os.environ.get("NEXRUN_LEDGER", "").strip() or self.state.read(LEDGER_URL)
 
     def target_beside(self, crontabs: "Crontabs") -> AppLocation | None:
@@ -51,7 +55,7 @@ class CliContext:
         return None
 
     def app(self, crontabs: "Crontabs" = (), optional: bool = False) -> "Registry":
-        from nexrun.daemon.loader import load
+        from nexrun.worker.loader import load
 
         if self._loaded is None:
             target = self.target if optional and not crontabs else self.target_beside(crontabs)
@@ -59,7 +63,8 @@ class CliContext:
                 echo_err(f"Note: {remark}.")
             _hush_ctrl_c()
             with stdout_to_stderr():
-                self._loaded = load(target, self.state, crontabs)
+                self._loaded = load(target, self.state, crontabs, self.chosen)
+            vars(self).pop("_db", None)
         return self._loaded
 
     @cached_property
@@ -89,7 +94,7 @@ class CliContext:
 
 def _hush_ctrl_c() -> None:
     """gevent would report it as a crash, before handing it on to the command."""
-    from nexrun.daemon.loader import patch
+    from nexrun.system.patching import patch
 
     patch()
     from gevent.hub import Hub

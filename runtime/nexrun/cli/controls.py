@@ -1,16 +1,16 @@
-"""Pausing, resuming and killing. Orders go through the ledger, so they hold for every daemon."""
+"""Pausing, resuming and killing. These go through the ledger, so they hold for every daemon."""
 
 import sys
 
 import click
 
-from nexrun.cli.client import NoAnswer, NotRunning, ask
+from nexrun.cli.client import NotRunning, ask
 from nexrun.cli.context import CliContext
 from nexrun.cli.display import echo, echo_err, json_option, show_json
 from nexrun.cli.parameters import DURATION
-from nexrun.ledger.controls import KILLED, order_kill
-from nexrun.operations.killing import await_end
-from nexrun.operations.ledger_api import Json, NotFound, pick
+from nexrun.errors import NotFound, Unavailable
+from nexrun.ledger.controls import KILLED, request_kill
+from nexrun.operations.ledger_api import Json, await_end, pick
 from nexrun.system import ipc
 
 
@@ -61,8 +61,8 @@ def _confirm(context: CliContext, text: str, as_json: bool) -> None:
         return
     echo(f"{text} (in {context.state})")
     try:
-        ask(context.state, "ping", timeout=1)
-    except (NotRunning, NoAnswer) as error:
+        ask(context.state, "sync", timeout=3)
+    except (NotRunning, Unavailable) as error:
         echo_err(f"Note: {error}. This holds for it all the same.")
 
 
@@ -74,7 +74,7 @@ def kill(context: CliContext, target: str, as_json: bool) -> None:
     """Cancel a run, or all of a task's runs."""
     try:
         runs = ask(context.state, "kill", target=target)
-    except (NotRunning, NoAnswer) as error:
+    except NotRunning as error:
         echo_err(f"Note: {error}.")
         runs = _kill_from_outside(context, target)
     if as_json:
@@ -91,13 +91,14 @@ def kill(context: CliContext, target: str, as_json: bool) -> None:
 
 
 def _kill_from_outside(context: CliContext, target: str) -> list[Json]:
+    """For a run of `schedule:run`, or of another host."""
     with context.ledger(writing=True) as ledger:
         ids = [row.id for row in ledger.targets(target)]
         for id in ids:
-            order_kill(ledger.db, id, KILLED)
+            request_kill(ledger.db, id, KILLED)
 
     def look() -> list[Json]:
         with context.ledger() as ledger:
             return ledger.after_kill(ids)
 
-    return await_end(context.state, look)
+    return await_end(look)

@@ -19,8 +19,8 @@ COLOURS = {
     **dict.fromkeys(("cancelled", "skipped", "missed", "paused", "overdue"), "yellow"),
     "running": "cyan",
 }
-_WIDEST = 100
-_NARROWEST = 8
+_MAX_WIDTH = 100
+_MIN_WIDTH = 8
 _FREE_TEXT = ("Task", "Tasks", "Schedule", "Zone", "Host", "Reason", "Callback")
 
 
@@ -72,7 +72,9 @@ def coloured(word: str) -> str:
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Aligned columns, one line a row, so that grep and less work on it."""
     cells = [[printable("" if cell is None else str(cell)) for cell in row] for row in rows]
-    widths = [min(_WIDEST, max(map(len, column))) for column in zip(headings, *cells, strict=True)]
+    widths = [
+        min(_MAX_WIDTH, max(map(len, column))) for column in zip(headings, *cells, strict=True)
+    ]
     paint: Callable[[str], str] = str
     if sys.stdout.isatty():
         from shutil import get_terminal_size
@@ -94,7 +96,7 @@ def _fitted(headings: Sequence[str], widths: Sequence[int], room: int) -> list[i
     for columns in ([n for n in every if headings[n] in _FREE_TEXT], every):
         while columns and sum(fitted) + 2 * (len(fitted) - 1) > room:
             widest = max(columns, key=fitted.__getitem__)
-            if fitted[widest] <= _NARROWEST:
+            if fitted[widest] <= _MIN_WIDTH:
                 break
             fitted[widest] -= 1
     return fitted

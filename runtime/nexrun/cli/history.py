@@ -10,9 +10,10 @@ from nexrun.cli.context import CliContext, NoLedger
 from nexrun.cli.display import echo, echo_err, json_option, plain_time, show_json, table
 from nexrun.cli.live_output import sanitize
 from nexrun.cli.parameters import moment
+from nexrun.errors import NotFound
 from nexrun.ledger.queries import RunRow
 from nexrun.operations import why as explanation
-from nexrun.operations.ledger_api import Json, NotFound, row_as_json
+from nexrun.operations.ledger_api import Json, row_as_json
 from nexrun.output import beyond
 from nexrun.text import printable
 from nexrun.triggers.durations import format_duration

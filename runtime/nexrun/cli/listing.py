@@ -6,11 +6,11 @@ from contextlib import suppress
 
 import click
 
-from nexrun.cli.client import NoAnswer, NotRunning, ask
+from nexrun.cli.client import NotRunning, ask
 from nexrun.cli.context import CliContext, NoLedger
 from nexrun.cli.display import echo, echo_err, json_option, plain_time, show_json, table
 from nexrun.cli.parameters import crontab_options, moment
-from nexrun.errors import NexrunError
+from nexrun.errors import NexrunError, Unavailable
 from nexrun.system import ipc
 from nexrun.text import plural, shorten
 
@@ -38,16 +38,18 @@ def schedule_list(
     after = (
         moment("--from", start, app.timezone or machine_zone(), now, past=False) if start else now
     )
-    standing, live = listing.TaskStatuses(now), []
+    statuses, live = listing.TaskStatuses(now), []
     try:
         with suppress(NoLedger), context.ledger() as ledger:
-            standing = listing.standing(ledger)
+            statuses = listing.statuses(ledger)
     except NexrunError as error:
         echo_err(f"Warning: the tasks' state is not shown, since {error}.")
     try:
         if not crontabs:
-            live = ask(context.state, "tasks", known=list(app.tasks), after=after, count=count)
-    except NoAnswer as error:
+            live = ask(
+                context.state, "added_tasks", known=list(app.tasks), after=after, count=count
+            )
+    except Unavailable as error:
         echo_err(f"Warning: {error}.")
     except NotRunning as error:
         if not as_json:
@@ -58,7 +60,7 @@ def schedule_list(
             f"Note: the running daemon lacks {plural(len(absent), 'task')} of this code, until "
             f"`nexrun reload`: {shorten(', '.join(absent), 300)}"
         )
-    rows = [*listing.rows(app.tasks.values(), standing, after, count), *added]
+    rows = [*listing.rows(app.tasks.values(), statuses, after, count), *added]
     if as_json:
         show_json(rows)
     elif not rows:

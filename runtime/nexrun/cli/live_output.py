@@ -8,7 +8,7 @@ from nexrun.text import printable, redact
 
 # The start of what may turn out to be a URL's secret, or a CRLF, when the rest arrives.
 _UNFINISHED = re.compile(r"(?:[:?&]\S*+|\r)\Z")
-_MOST_HELD = 2000
+_MAX_HELD_LEN = 2000
 
 
 def sanitize(output: str) -> str:
@@ -22,7 +22,7 @@ class Screen:
     def show(self, stream: str, text: str) -> None:
         if stream in self._held:
             text = self._held[stream] + text
-            found = _UNFINISHED.search(text, max(0, len(text) - _MOST_HELD))
+            found = _UNFINISHED.search(text, max(0, len(text) - _MAX_HELD_LEN))
             self._held[stream] = rest = found[0] if found else ""
             text = sanitize(text.removesuffix(rest))
         relay(stream, text)

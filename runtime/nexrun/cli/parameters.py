@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from nexrun.cli.display import F
+from nexrun.triggers.durations import parse_duration, parse_timeout
 
 
 class Parsed(click.ParamType):  # type: ignore[type-arg]
@@ -21,14 +22,8 @@ class Parsed(click.ParamType):  # type: ignore[type-arg]
             self.fail(str(error), param, ctx)
 
 
-def _duration(text: str) -> float:
-    from nexrun.triggers.durations import parse_duration
-
-    return parse_duration(text)
-
-
-DURATION = Parsed("duration", _duration)
-DURATION_OR_ZERO = Parsed("duration", lambda text: 0.0 if text in ("0", "0s") else _duration(text))
+DURATION = Parsed("duration", parse_duration)
+DURATION_OR_ZERO = Parsed("duration", parse_timeout)
 
 
 def moment(option: str, text: str, zone: Any, now: int, *, past: bool) -> int:

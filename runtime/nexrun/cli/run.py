@@ -7,12 +7,12 @@ from typing import Any
 
 import click
 
-from nexrun.cli.client import NotRunning, ask
+from nexrun.cli.client import NotRunning, ask, exchange
 from nexrun.cli.context import CliContext
 from nexrun.cli.display import echo_err, json_option, show_json
 from nexrun.cli.live_output import Screen
 from nexrun.cli.parameters import crontab_options
-from nexrun.errors import NexrunError
+from nexrun.errors import NexrunError, NotFound
 from nexrun.text import quoted
 from nexrun.triggers.durations import format_duration
 
@@ -37,6 +37,8 @@ def run(
     def take(stream: str, text: str) -> None:
         if stream == "started":
             started.append(text)
+        elif stream == "note":
+            echo_err(f"Note: {text}.")
         else:
             screen.show("stderr" if as_json else stream, text)
 
@@ -49,8 +51,8 @@ def run(
         for id in started:
             echo_err(f"\nRun {id} goes on in the daemon; end it with: nexrun schedule:kill {id}")
         sys.exit(130)
-    except NexrunError as error:
-        if str(error).startswith("there is no task") and _is_in_code(context, crontabs, task):
+    except NotFound:
+        if _is_in_code(context, crontabs, task):
             raise NexrunError(
                 f"{quoted(task)} is in the code, but not in the running daemon; "
                 "load it with `nexrun reload`"
@@ -85,21 +87,34 @@ def _run_here(
     task: str,
     when: str | None,
 ) -> Any:
-    """As a peer on the ledger that schedules nothing, so that locks and history still hold."""
+    """Under a scheduler of its own that claims no slot, so that locks and history still hold."""
     app = context.app(crontabs)
-    from nexrun.daemon.service import Service
-    from nexrun.daemon.tenancy import own_the_process
-    from nexrun.system.logs import log
+    import signal
+    import socket
 
-    log.set_level("critical")  # the run's output and result are shown as they are
+    from nexrun.operations.ledger_api import pick
+    from nexrun.protocol.channel import socket_pair
+    from nexrun.protocol.messages import Embed
+    from nexrun.system.logs import LEVELS, log
+    from nexrun.worker.embedded import ChildScheduler
+    from nexrun.worker.process_setup import own_the_process
+    from nexrun.worker.worker import settings_of
+
+    log.level = LEVELS["critical"]  # the run's output and result are shown as they are
     own_the_process()
-    target = context.target_beside(crontabs)
-    service = Service(app, context.state, context.ledger_url, target and str(target), "one-off")
+    state, target = context.state, context.target_beside(crontabs)
+    chosen = app.tasks[pick(task, app.tasks, state)]
+    location, settings = target and str(target), settings_of(app)
+    request = Embed(
+        "one-off", location, str(state), context.ledger_url, settings, log.settings, False
+    )
+    ours, theirs = socket_pair()
+    scheduler = ChildScheduler(app, request, [theirs])
+    scheduler.start(lambda: [chosen], call_start_hooks=False)
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: scheduler.request_stop(0, "its command was interrupted"))
     try:
-        tasks = [app.tasks[service.operations.name(task)]]
-        service.prepare(tasks)
-        service.engine.add(tasks)
-        service.on_signals(0, lambda: service.engine.cancel_runs("its command was interrupted"))
-        return service.operations.run(take, task, when)
+        order = {"op": "run", "task": chosen.name, "when": when}
+        return exchange(socket.socket(fileno=ours), state, order, None, take)
     finally:
-        service.stop(0)
+        scheduler.stop(0, call_stop_hooks=False)

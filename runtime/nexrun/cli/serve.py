@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -10,52 +11,28 @@ from nexrun.cli.parameters import DURATION_OR_ZERO, Parsed, crontab_options
 from nexrun.config import parse_size
 from nexrun.daemon.options import Options
 from nexrun.errors import NexrunError
+from nexrun.system.logs import log, parse_level
+from nexrun.system.patching import patch
 
 
 @click.command()
+@click.option("--http", metavar="ADDR", help="Serve the dashboard on [HOST:]PORT.")
+@click.option("--ledger", metavar="URL", help="Share a PostgreSQL ledger.")
 @click.option(
-    "--http", envvar="NEXRUN_HTTP", metavar="ADDR", help="Serve the dashboard on [HOST:]PORT."
-)
-@click.option(
-    "--ledger", envvar="NEXRUN_LEDGER", default="", metavar="URL", help="Share a PostgreSQL ledger."
-)
-@click.option(
-    "--stop-timeout",
-    envvar="NEXRUN_STOP_TIMEOUT",
-    type=DURATION_OR_ZERO,
-    default="60s",
-    show_default=True,
-    help="How long a stop waits for runs.",
+    "--stop-timeout", type=DURATION_OR_ZERO, help="How long a stop waits for runs.  [default: 60s]"
 )
 @click.option(
     "--max-memory",
-    envvar="NEXRUN_MAX_MEMORY",
     type=Parsed("size", parse_size),
     help="Replace a worker that grows past this, as in 512M.",
 )
-@click.option(
-    "--watch", envvar="NEXRUN_WATCH", is_flag=True, help="Reload when the code is edited."
-)
-@click.option(
-    "--log-level", envvar="NEXRUN_LOG_LEVEL", default="info", metavar="LEVEL", show_default=True
-)
+@click.option("--watch", is_flag=True, default=None, help="Reload when the code is edited.")
+@click.option("--log-level", type=Parsed("level", parse_level), help="[default: info]")
 @crontab_options
 @click.pass_obj
-def serve(
-    context: CliContext,
-    crontabs: list[tuple[str, bool]],
-    http: str | None,
-    ledger: str,
-    stop_timeout: float,
-    max_memory: int | None,
-    watch: bool,
-    log_level: str,
-) -> None:
+def serve(context: CliContext, /, crontabs: list[tuple[str, bool]], **given: Any) -> None:
     """Run the schedule until stopped."""
-    from nexrun.daemon.supervisor import Supervisor
-    from nexrun.system.logs import log
-
-    log.set_level(log_level)
+    log.configure((options := Options.resolve(given, os.environ)).log)
     for path, _ in crontabs:
         if path.startswith(("/dev/fd/", "/dev/stdin", "/proc/self/")) or (
             os.path.exists(path) and Path(path).is_fifo()
@@ -67,15 +44,9 @@ def serve(
     target = context.target_beside(crontabs)
     if remark := context.left_out(crontabs):
         log.info(remark)
-    options = Options(
-        app=target and str(target),
-        state=str(context.state),
-        ledger=ledger.strip(),
-        crontabs=crontabs,
-        http=http,
-        stop_timeout=stop_timeout,
-        max_memory=max_memory,
-        watch=watch,
-        log_level=log_level,
-    )
-    Supervisor(options, context.state).serve()
+    patch()
+    from nexrun.daemon.serve import Daemon
+    from nexrun.protocol.messages import Load
+
+    app, state = target and str(target), str(context.state)
+    Daemon(Load(app, state, crontabs, context.chosen, options.log, options.watch), given).run()

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from nexrun.ledger.queries import RunRow
     from nexrun.tasks.task import Task
 
-_MOST_SLOTS = 2_000_000
+_MAX_SLOTS = 2_000_000
 
 
 @click.command("schedule:simulate")
@@ -44,9 +44,9 @@ def simulate(
     end = begin + round(seconds * 1000)
     triggers = Counter(task.trigger for task in app.tasks.values())
     slots = sum(tasks * trigger.count(begin, end) for trigger, tasks in triggers.items())
-    if slots > _MOST_SLOTS:
+    if slots > _MAX_SLOTS:
         raise NexrunError(
-            f"that is {slots:,} slots, and the limit is {_MOST_SLOTS:,}; shorten --for"
+            f"that is {slots:,} slots, and the limit is {_MAX_SLOTS:,}; shorten --for"
         )
     # What a filter prints is no part of the report.
     with redirect_stdout(sys.stderr), testing.simulate(app, to_datetime(begin, zone)) as simulation:

@@ -4,10 +4,10 @@ import sys
 
 import click
 
-from nexrun.cli.client import NoAnswer, NotRunning, ask, ask_supervisor
+from nexrun.cli.client import NotRunning, ask
 from nexrun.cli.context import CliContext
 from nexrun.cli.display import coloured, echo, echo_err, json_option, show_json, table
-from nexrun.errors import NexrunError
+from nexrun.errors import Unavailable
 from nexrun.text import plural, shorten
 from nexrun.triggers.durations import format_duration
 
@@ -20,8 +20,8 @@ _EXIT_CODES = {"healthy": 0, "unhealthy": 1, "not running": 3}
 def status(context: CliContext, as_json: bool) -> None:
     """Say how the daemon is. Exits 0 if healthy, 1 if unhealthy, 3 if not running."""
     try:
-        found = ask(context.state, "status", timeout=2.5)
-    except (NotRunning, NoAnswer) as error:
+        found = ask(context.state, "status", timeout=4)
+    except (NotRunning, Unavailable) as error:
         state = "not running" if isinstance(error, NotRunning) else "unhealthy"
         found = {"state": state, "problems": [str(error)], "state_dir": str(context.state)}
     if as_json:
@@ -47,9 +47,15 @@ def _facts(found: dict) -> list[tuple[str, str]]:  # type: ignore[type-arg]
     for label, names in (("Missed", missed), ("Paused", paused)):
         if names:
             facts.append((label, shorten(", ".join(names), 300)))
+    for hold in found["held"]:
+        if hold["worker_pid"] != found["worker_pid"]:
+            by = f"run {hold['run']} of {hold['task']!r}" if hold["run"] else "other code"
+            facts.append(
+                ("Held", f"an earlier worker, for {format_duration(hold['seconds'])} by {by}")
+            )
     if found["set_aside"]:
         facts.append(
-            ("Stuck", f"{plural(found['set_aside'], 'run')} set aside; a reload frees them")
+            ("Stuck", f"{plural(found['set_aside'], 'run')} abandoned; a reload frees them")
         )
     if len(found["daemons"]) > 1:
         facts += [
@@ -63,11 +69,7 @@ def _facts(found: dict) -> list[tuple[str, str]]:  # type: ignore[type-arg]
 @click.pass_obj
 def reload(context: CliContext, as_json: bool) -> None:
     """Switch to the code on disk, without a gap or a cut run."""
-    try:
-        done = ask_supervisor(context.state, "reload", None)
-    except NotRunning:
-        ask(context.state, "status")
-        raise NexrunError("an embedded app cannot reload; restart its program") from None
+    done = ask(context.state, "reload", timeout=None)
     if as_json:
         show_json(done)
         return

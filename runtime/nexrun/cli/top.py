@@ -12,9 +12,10 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from nexrun.cli.client import NoAnswer, NotRunning, ask
+from nexrun.cli.client import NotRunning, ask
 from nexrun.cli.context import CliContext
 from nexrun.cli.display import COLOURS, json_option, show_json
+from nexrun.errors import Unavailable
 from nexrun.text import plural, printable
 from nexrun.triggers.durations import format_duration
 
@@ -40,7 +41,7 @@ def top(context: CliContext, once: bool, as_json: bool) -> None:
                 time.sleep(1)
                 try:
                     live.update(_view(ask(context.state, "top")))
-                except (NotRunning, NoAnswer) as error:
+                except (NotRunning, Unavailable) as error:
                     live.update(Text(printable(str(error)), "red"))
 
 

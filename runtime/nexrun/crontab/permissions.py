@@ -9,7 +9,7 @@ from nexrun.tasks.task import Task, raise_all
 from nexrun.tasks.work import Shell
 
 
-def check_rights(tasks: list[Task]) -> None:
+def check_permissions(tasks: list[Task]) -> None:
     """Raise one ScheduleError for all unknown users, other users, and unsafe crontabs."""
     errors = []
     seen: set[str] = set()

@@ -1,4 +1,4 @@
-"""Crontab files as shell tasks. Reading never depends on our rights: see rights.py for those."""
+"""Crontab files as shell tasks. Reading never depends on our rights: permissions.py has those."""
 
 import os
 import re

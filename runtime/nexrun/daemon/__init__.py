@@ -1,1 +1,1 @@
-"""The processes: a supervisor, its worker, and the children of isolated runs."""
+"""The scheduler's process: `nexrun serve`, or the child of a program that embeds the app."""

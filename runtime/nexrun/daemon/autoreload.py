@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable
 
 
-class Watch:
+class FileWatcher:
     def __init__(self) -> None:
         self._seen: dict[str, object] = {}
 

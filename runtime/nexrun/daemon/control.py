@@ -7,7 +7,6 @@ from contextlib import suppress
 from typing import Any
 
 import gevent
-from gevent.lock import RLock
 from gevent.pool import Pool
 from gevent.server import StreamServer
 
@@ -18,48 +17,44 @@ from nexrun.system.logs import log
 from nexrun.system.tracebacks import full_text, summary
 from nexrun.text import quoted
 
-_REQUEST_PATIENCE = 5.0
-_SEND_PATIENCE = 300.0
-_AT_ONCE = 200
-_PIECE = 200
+_REQUEST_TIMEOUT_SECONDS, _SEND_TIMEOUT_SECONDS, _FINISH_TIMEOUT_SECONDS = 5.0, 300.0, 1.0
+_MAX_CONCURRENT = 200
+_ITEMS_PER_LINE = 200
+_API_METHODS = ("sync", "status", "top", "timers", "added_tasks", "run", "kill", "command")
 
 
 class ControlServer:
-    def __init__(self, listener: socket.socket, operations: DaemonAPI, link: Callable[[], str]):
-        self._operations = operations
-        self._handlers: dict[str, Callable[..., Any]] = {
-            "ping": lambda: True,
-            "status": operations.status,
-            "top": operations.top,
-            "timers": operations.timers,
-            "tasks": operations.added_tasks,
-            "run": operations.run,
-            "kill": operations.kill,
-            "command": operations.command,
-            "dashboard": link,
-        }
-        self._pool = Pool(_AT_ONCE)
-        self._server = StreamServer(listener, self._serve, spawn=self._pool)
-        self._server.start()
+    """A request names a method of the API, or one of `others`."""
 
-    def stop_accepting(self) -> None:
-        self._server.close()
+    def __init__(
+        self,
+        listener: socket.socket | None,
+        api: Callable[[], DaemonAPI],
+        **others: Callable[..., Any],
+    ) -> None:
+        self._api, self._others = api, others
+        self._pool = Pool(_MAX_CONCURRENT)
+        self._server = None
+        if listener is not None:
+            self._server = StreamServer(listener, self._handle_client, spawn=self._pool)
+            self._server.start()
 
-    def finish(self, seconds: float) -> None:
-        self.stop_accepting()
-        self._pool.join(seconds)
+    def serve_one(self, client: socket.socket) -> None:
+        self._pool.spawn(self._handle_client, client, None)
 
-    def _serve(self, connection: socket.socket, _: object) -> None:
-        turn = RLock()
+    def finish(self) -> None:
+        if self._server is not None:
+            self._server.close()
+        self._pool.join(_FINISH_TIMEOUT_SECONDS)
 
+    def _handle_client(self, connection: socket.socket, _: object) -> None:
         def send(message: ipc.Message) -> None:
-            with turn:
-                connection.sendall(ipc.encode(message))
+            connection.sendall(ipc.encode(message))
 
-        with suppress(OSError), connection.makefile("rb") as incoming:
-            connection.settimeout(_SEND_PATIENCE)
+        with suppress(OSError), connection, connection.makefile("rb") as incoming:
+            connection.settimeout(_SEND_TIMEOUT_SECONDS)
             send({"hello": 1})
-            with gevent.Timeout(_REQUEST_PATIENCE, TimeoutError):
+            with gevent.Timeout(_REQUEST_TIMEOUT_SECONDS, TimeoutError):
                 line = incoming.readline(ipc.MAX_REQUEST_BYTES)
             if line:
                 send(self._answer(line, send))
@@ -67,23 +62,30 @@ class ControlServer:
     def _answer(self, line: bytes, send: Callable[[ipc.Message], None]) -> ipc.Message:
         try:
             request = ipc.decode(line)
-            if (handler := self._handlers.get(op := request.pop("op"))) is None:
-                raise NexrunError(f"the daemon does not know {quoted(op)}; is it an older version?")
+            handler = self._handler(request.pop("op"))
             if "send" in inspect.signature(handler).parameters:
                 request["send"] = lambda stream, text: send({"stream": stream, "text": text})
             result = handler(**_checked(handler, request))
-            if isinstance(result, list):  # encoding a long one in one go would hold the loop
-                for start in self._operations.yielding(range(0, len(result), _PIECE)):
-                    send({"items": result[start : start + _PIECE]})
+            if isinstance(result, list):  # encoding a long one in one go would delay the schedule
+                for start in self._api().yielding(range(0, len(result), _ITEMS_PER_LINE)):
+                    send({"items": result[start : start + _ITEMS_PER_LINE]})
                 result = []
         except NexrunError as error:
-            return {"error": str(error)}
+            return {"error": str(error), "kind": type(error).__name__}
         except OSError:
             raise
         except Exception as error:
             log.error("a control request failed", exception=full_text(error))
             return {"error": summary(error)}
         return {"result": result}
+
+    def _handler(self, op: str) -> Callable[..., Any]:
+        if op in _API_METHODS:
+            method: Callable[..., Any] = getattr(self._api(), op)
+            return method
+        if op not in self._others:
+            raise NexrunError(f"the daemon does not know {quoted(op)}; is it an older version?")
+        return self._others[op]
 
 
 def _checked(handler: Callable[..., Any], request: ipc.Message) -> ipc.Message:

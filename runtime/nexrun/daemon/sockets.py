@@ -1,4 +1,4 @@
-"""The listening sockets. The supervisor holds them, so they stay open across reloads."""
+"""The dashboard's listening socket."""
 
 import socket
 

@@ -13,8 +13,8 @@ class Systemd:
         self._address = "\0" + address[1:] if address.startswith("@") else address
         usec, pid = os.environ.pop("WATCHDOG_USEC", ""), os.environ.pop("WATCHDOG_PID", "")
         watched = usec.isdigit() and pid in ("", str(os.getpid()))
-        self.watchdog = int(usec) / 1e6 if watched else None
-        """Seconds after which systemd takes silence for a hang."""
+        self.watchdog_seconds = int(usec) / 1e6 if watched else None
+        """The time after which systemd takes silence for a hang."""
 
     def notify(self, **fields: object) -> None:
         if self._address:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from nexrun.daemon.supervisor import STOP_MARGIN
+from nexrun.daemon.options import STOP_MARGIN_SECONDS
 from nexrun.errors import NexrunError
 from nexrun.text import quoted
 
@@ -79,9 +79,9 @@ Restart=on-failure
 RestartSec=2
 WatchdogSec=30
 TimeoutStartSec=330
-# Only the supervisor is told to stop, so that child jobs can finish.
+# Only the scheduler is told to stop, so that child jobs can finish.
 KillMode=mixed
-TimeoutStopSec={math.ceil(self.stop_timeout + STOP_MARGIN + 5)}
+TimeoutStopSec={math.ceil(self.stop_timeout + STOP_MARGIN_SECONDS + 5)}
 # A job that is killed for lack of memory is a failed run, and no reason to stop the rest.
 OOMPolicy=continue
 

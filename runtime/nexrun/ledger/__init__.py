@@ -1,1 +1,1 @@
-"""Facts about runs. The logic and SQL are written once, for SQLite and PostgreSQL alike."""
+"""All SQL, written once for SQLite and PostgreSQL. Nothing here waits in gevent or calls back."""

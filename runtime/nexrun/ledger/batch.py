@@ -1,86 +1,104 @@
-"""Everything that one transaction writes, in the order that keeps the books right."""
+"""A scheduler's writes: one request is one transaction, and gives one result."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
-from nexrun.ledger import claims, controls, nodes, registration, results, schema
-from nexrun.ledger.database import Database
+from nexrun.ledger import claims, controls, locks, nodes, registration, results, schema
+from nexrun.ledger.database import Database, LedgerError, LedgerFormatError
 from nexrun.ledger.models import Claim, HealthChange, Node, Pause, RunRecord, Span, TaskState
-from nexrun.ledger.retention import ROW_SIZE
+from nexrun.ledger.registration import Registration
+from nexrun.ledger.retention import ROW_BYTES
 from nexrun.ledger.transaction import WriteTransaction
 from nexrun.timers.clock import Clock
 
 
-class Batch:
-    def __init__(self) -> None:
-        self.enrolling: list[TaskState] = []
-        self.claims: list[Claim] = []
-        self.progress: dict[RunRecord, None] = {}
-        self.results: list[RunRecord] = []
-        self.locks: list[tuple[str, int]] = []
-        self.calls: list[Callable[[WriteTransaction], Any]] = []
-        self.afterwards: list[Callable[[Batch], object]] = []
+@dataclass
+class WriteRequest:
+    join: bool = False
+    """The node's first write, which also migrates."""
+    unconfirmed_ids: list[Span] = field(default_factory=list)
+    """Runs from transactions whose commit was never confirmed. Nobody runs them."""
+    register: list[TaskState] = field(default_factory=list)
+    claims: list[Claim] = field(default_factory=list)
+    unrecorded: Span | None = None
+    """Slots that may have started offline."""
+    progress: dict[RunRecord, None] = field(default_factory=dict)
+    results: list[RunRecord] = field(default_factory=list)
+    locks: list[tuple[str, int]] = field(default_factory=list)
+    queries: list[Callable[[WriteTransaction], Any]] = field(default_factory=list)
+    pauses_version: int = -1
 
-        self.joining = False
-        self.doubted: list[Span] = []  # ids from transactions whose commit was never confirmed
-        self.unrecorded: Span | None = None
-        self.settling: list[Claim] = []
-        self.reserved = 0  # ids up to here were given out in advance
-        self.pauses_version = -1
 
-        self.error: BaseException | None = None
-        self.ids: Span = (0, 0)
-        self.taken: list[Span] = []  # the runs that it makes this daemon's
-        self.enrolled: list[tuple[int, int, Sequence[Span]]] = []
-        self.holders: dict[str, int] = {}
-        self.answers: list[Any] = []
-        self.troubles: list[HealthChange] = []
-        self.lost: Mapping[str, int] = {}
-        self.pauses: dict[str, Pause] | None = None
-        self.last_served: int | None = None
-        self.taken_for_dead = False
-        self.server_offset: tuple[float, float] | None = None
-        """The least and the most by which the server's clock is ahead of monotonic time."""
-        self.size = 0
+@dataclass
+class WriteResult:
+    """After an `error` only the two lists of ids count: the commit may have gone through."""
 
-    def write(self, db: Database, me: Node, clock: Clock) -> None:
-        asked = clock.monotonic() * 1000
+    error: LedgerError | LedgerFormatError | None = None
+    claimed_ids: list[Span] = field(default_factory=list)
+    taken_over_ids: list[Span] = field(default_factory=list)
+    next_id: int = 0
+    registered: list[Registration] = field(default_factory=list)
+    run_ids: list[list[int]] = field(default_factory=list)
+    lock_holders: Mapping[str, int] = field(default_factory=dict)
+    answers: list[Any] = field(default_factory=list)
+    health_changes: list[HealthChange] = field(default_factory=list)
+    lost: Mapping[str, int] = field(default_factory=dict)
+    pauses: dict[str, Pause] | None = None
+    """Only if they have changed."""
+    pauses_version: int = -1
+    last_served: int | None = None
+    taken_for_dead: bool = False
+    server_offset_ms: tuple[float, float] | None = None
+    """The least and the most by which the server's clock is ahead of monotonic time."""
+    added_bytes: int = 0
+
+
+def write(db: Database, me: Node, clock: Clock, request: WriteRequest) -> WriteResult:
+    """A failure of the ledger is a result. Any other exception is a bug, and is raised."""
+    result, asked_ms = WriteResult(), clock.monotonic() * 1000
+    try:
         with db.transaction() as server_time:
             if server_time:
-                self.server_offset = server_time - clock.monotonic() * 1000, server_time - asked
-            if self.joining:
+                answered_ms = clock.monotonic() * 1000
+                result.server_offset_ms = server_time - answered_ms, server_time - asked_ms
+            if request.join:
                 schema.migrate(db)
-            tx = WriteTransaction(db, me, server_time or clock.wall())
-            tx.next_id = max(tx.next_id, self.reserved + 1)
-            if self.joining or not nodes.renew(db, me.id, tx.now):
-                self.taken_for_dead = not self.joining
-                self.last_served = nodes.join(tx)
-            for span in self.doubted:
-                lost = "the ledger's answer to the claim was lost"
-                nodes.interrupt(tx, lost, "daemon = ? AND id > ? AND id <= ?", me.id, *span)
-            self._enrol(tx)
-            if self.claims or self.settling:
-                claims.claim(tx, self.claims + self.settling, self.unrecorded)
-                self._enrol(tx)  # for the cursors as these claims leave them
-            self.ids = (tx.first_id - 1, tx.next_id - 1)
-            if self.progress:
-                results.note_progress(tx, self.progress)
-            if self.results:
-                results.finish(tx, self.results)
-            if self.locks:
-                self.holders = nodes.take_locks(tx, self.locks)
-            self.answers = [call(tx) for call in self.calls]
-            tx.close()
-            self.taken = [self.ids] * (self.ids[0] < self.ids[1]) + tx.taken_over
-            self.troubles, self.lost = tx.troubles, tx.lost
-            self.size = tx.size + ROW_SIZE * (tx.next_id - tx.first_id)
-            if self.calls:
-                tx.pauses_version = db.value("SELECT pauses FROM meta")
-            if tx.pauses_version != self.pauses_version:
-                self.pauses, self.pauses_version = controls.pauses(db), tx.pauses_version
+            _apply(WriteTransaction(db, me, server_time or clock.wall()), request, result)
+    except (LedgerError, LedgerFormatError) as error:
+        result.error = error
+    return result
 
-    def _enrol(self, tx: WriteTransaction) -> None:
-        if self.enrolling:
-            self.enrolled = registration.enrol(tx, self.enrolling)
-            for account, (key, _, _) in zip(self.enrolling, self.enrolled, strict=True):
-                account.key = key
+
+def _apply(tx: WriteTransaction, request: WriteRequest, result: WriteResult) -> None:
+    """Results go before locks, so that a lock can pass on within one transaction."""
+    db, me = tx.db, tx.me
+    if request.join or not nodes.renew(db, me.id, tx.now):
+        result.taken_for_dead = not request.join
+        result.last_served = nodes.join(tx)
+    for span in request.unconfirmed_ids:
+        nodes.interrupt(tx, "the ledger's answer to the claim was lost", me.id, span)
+    if request.register:
+        result.registered = registration.register(tx, request.register)
+    if request.claims:
+        keys = {
+            task: new.key for task, new in zip(request.register, result.registered, strict=True)
+        }
+        result.run_ids = claims.claim(tx, request.claims, keys, request.unrecorded)
+        if request.register:  # again, for the cursors as these claims leave them
+            result.registered = registration.register(tx, request.register)
+    claimed = [(tx.first_id - 1, tx.next_id - 1)] if tx.next_id > tx.first_id else []
+    if request.progress:
+        results.save_progress(tx, request.progress)
+    if request.results:
+        results.finish(tx, request.results)
+    if request.locks:
+        result.lock_holders = locks.take(tx, request.locks)
+    result.answers = [query(tx) for query in request.queries]
+    tx.close()
+    result.claimed_ids, result.taken_over_ids, result.next_id = claimed, tx.taken_over, tx.next_id
+    result.health_changes, result.lost = tx.health_changes, tx.lost
+    result.added_bytes = tx.size + ROW_BYTES * (tx.next_id - tx.first_id)
+    result.pauses_version = controls.pauses_version(db) if request.queries else tx.pauses_version
+    if result.pauses_version != request.pauses_version:
+        result.pauses = controls.pauses(db)

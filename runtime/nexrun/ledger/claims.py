@@ -1,10 +1,10 @@
 """Claiming slots. Whoever moves a task's cursor to a slot runs it, and accounts for any gap."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 
 from nexrun.ledger.database import Row
-from nexrun.ledger.models import MANUAL, SCHEDULED, Claim, RunRecord, Span, TaskState
+from nexrun.ledger.models import MANUAL, SCHEDULED, Claim, MissReason, Span, TaskState
 from nexrun.ledger.registration import read_spans, within, without, write_spans
 from nexrun.ledger.transaction import WriteTransaction
 from nexrun.triggers.trigger import Trigger
@@ -12,9 +12,9 @@ from nexrun.triggers.trigger import Trigger
 _UNRECORDED = "it may have run while the ledger could not be written"
 _NEVER = 2**62
 # Measuring gaps takes time, and PostgreSQL throws out a writer that it does not hear from.
-_GAPS_AT_ONCE = 100
+_MAX_UNWRITTEN_GAPS = 100
 
-_UNUSUAL = """
+_SLOW_PATH = """
     SELECT id, cursor, spent FROM v CROSS JOIN tasks
     WHERE id = v.task AND NOT (cursor >= v.after AND cursor < v.slot AND spent = '')"""
 _OPEN = """
@@ -31,59 +31,74 @@ _GAP = """
     SELECT v.*, 0, ?, ?, ?, ? FROM v"""
 
 
-def claim(tx: WriteTransaction, claims: Sequence[Claim], unrecorded: Span | None = None) -> None:
-    """Give an id to each record that wins its slot. In `unrecorded`, slots may have started."""
-    manual = [record for one in claims if one.kind == MANUAL for record in one.records]
-    _open(tx, [(_number(tx, r), r.account.key, r.slot) for r in manual], MANUAL)
-    claims = [one for one in claims if one.kind != MANUAL]
-    db, unusual = tx.db, _unusual(tx, claims)
+def claim(
+    tx: WriteTransaction,
+    claims: Sequence[Claim],
+    new_keys: Mapping[TaskState, int],
+    unrecorded: Span | None,
+) -> list[list[int]]:
+    """Open a run for each task that wins its slot. Returns each claim's run ids, 0 for a loss.
+
+    `new_keys` are those of tasks that this same transaction has registered. Slots in
+    `unrecorded` may have started offline, so a gap there is interrupted rather than missed.
+
+    Nearly always a task's cursor stands just before the slot. That fast path takes three
+    statements for any number of tasks. The others are worked out here, one by one.
+    """
+    keys = [[task.key or new_keys[task] for task in one.tasks] for one in claims]
+    ids: list[list[int]] = [[] for _ in claims]
+    manual: list[Row] = []
+    for one, its_keys, its_ids in zip(claims, keys, ids, strict=True):
+        for key in its_keys if one.kind == MANUAL else ():
+            its_ids.append(id := tx.new_id())
+            manual.append((id, key, one.slot))
+    _open(tx, manual, MANUAL)
+    scheduled = [three for three in zip(claims, keys, ids, strict=True) if three[0].kind != MANUAL]
+    cursors = _slow_path_tasks(tx, [(one, its_keys) for one, its_keys, _ in scheduled])
     won: list[Row] = []
     gaps: list[Row] = []
     moved: dict[int, None] = {}
-    for one in claims:
+    for one, its_keys, its_ids in scheduled:
         slot = one.slot
-        for record in one.records:
-            key = record.account.key
-            if key in unusual:
-                cursor, spent = unusual[key]
-                if slot <= cursor:
+        for task, key in zip(one.tasks, its_keys, strict=True):
+            if key in cursors:
+                cursor, already_run = cursors[key]
+                if slot > cursor:
+                    cursors[key] = slot, [span for span in already_run if span[1] > slot]
+                    moved[key] = None
+                    if one.missed or cursor < one.after:
+                        spans = without((cursor, slot if one.missed else slot - 1), already_run)
+                        gaps += _gap_rows(tx, task, key, spans, one.miss_reason, unrecorded)
+                        if len(gaps) >= _MAX_UNWRITTEN_GAPS:
+                            _write_gaps(tx, gaps)
+                if slot <= cursor or one.missed or within(already_run, slot):
+                    its_ids.append(0)
                     continue
-                unusual[key] = slot, spent and [span for span in spent if span[1] > slot]
-                moved[key] = None
-                if one.missed or cursor < one.after:
-                    spans = without((cursor, slot if one.missed else slot - 1), spent)
-                    gaps += _gap_rows(tx, record.account, spans, one, unrecorded)
-                    if len(gaps) >= _GAPS_AT_ONCE:
-                        _write_gaps(tx, gaps)
-                if one.missed or (spent and within(spent, slot)):
-                    continue
-            won.append((_number(tx, record), key, slot))
+            id = tx.next_id
+            tx.next_id = id + 1
+            its_ids.append(id)
+            won.append((id, key, slot))
     if won:
         _open(tx, won, SCHEDULED)
-        db.query(_ADVANCE, won[0][0], won[-1][0])
-    cursors = [(key, unusual[key][0], write_spans(unusual[key][1])) for key in moved]
-    db.execute_with_rows("id cursor spent", _MOVE, cursors)
+        tx.db.query(_ADVANCE, won[0][0], won[-1][0])
+    rows = [(key, cursors[key][0], write_spans(cursors[key][1])) for key in moved]
+    tx.db.execute_with_rows("id cursor spent", _MOVE, rows)
     _write_gaps(tx, gaps)
+    return ids
 
 
-def _unusual(tx: WriteTransaction, claims: list[Claim]) -> dict[int, tuple[int, Sequence[Span]]]:
-    """The cursor and spent spans of each task, unless its one claim simply takes its next slot."""
-    asked = [
-        (record.account.key, _NEVER if one.missed else one.after, one.slot)
-        for one in claims
-        for record in one.records
-    ]
-    if len(claims) > 1 and len(keys := {row[0] for row in asked}) < len(asked):
-        asked = [(key, _NEVER, 0) for key in keys]
-    rows = tx.db.execute_with_rows("task after slot", _UNUSUAL, asked)
-    return {key: (cursor, read_spans(spent)) for key, cursor, spent in rows}
-
-
-def _number(tx: WriteTransaction, record: RunRecord) -> int:
-    if record.id <= 0:
-        record.id = tx.next_id
-        tx.next_id += 1
-    return record.id
+def _slow_path_tasks(
+    tx: WriteTransaction, claims: list[tuple[Claim, list[int]]]
+) -> dict[int, tuple[int, Sequence[Span]]]:
+    """Read the cursors of tasks with a gap, a rival, a clock that went back, or two claims."""
+    asked: list[Row] = []
+    for one, keys in claims:
+        after, slot = _NEVER if one.missed else one.after, one.slot
+        asked += [(key, after, slot) for key in keys]
+    if len(claims) > 1 and len(distinct := {row[0] for row in asked}) < len(asked):
+        asked = [(key, _NEVER, 0) for key in distinct]
+    rows = tx.db.execute_with_rows("task after slot", _SLOW_PATH, asked)
+    return {key: (cursor, read_spans(spans)) for key, cursor, spans in rows}
 
 
 def _open(tx: WriteTransaction, rows: Sequence[Row], kind: int) -> None:
@@ -99,23 +114,27 @@ def _write_gaps(tx: WriteTransaction, gaps: list[Row]) -> None:
 
 
 def _gap_rows(
-    tx: WriteTransaction, account: TaskState, spans: list[Span], by: Claim, unrecorded: Span | None
+    tx: WriteTransaction,
+    task: TaskState,
+    key: int,
+    spans: list[Span],
+    why: MissReason,
+    unrecorded: Span | None,
 ) -> list[Row]:
     parts = [(span, "missed") for span in spans]
-    if unrecorded is not None and (account.scope or not tx.db.shared):
+    if unrecorded is not None and (task.scope or not tx.db.shared):
         sure = [part for span in spans for part in without(span, [unrecorded])]
         unsure = [part for span in spans for part in without(span, sure)]
         parts = sorted([(s, "missed") for s in sure] + [(s, "interrupted") for s in unsure])
     rows = []
     for span, outcome in parts:
-        if measured := _measure(account.task.trigger, *span):
+        if measured := _measure(task.spec.trigger, *span):
             first, last, count = measured
-            missed = outcome == "missed"
-            reason = by.cause.words(account.task.zone, last) if missed else _UNRECORDED
-            rows.append((id := tx.new_id(), account.key, first, last, count, outcome, reason))
-            tx.unrun[id] = account
+            reason = why.describe(task.spec.zone, last) if outcome == "missed" else _UNRECORDED
+            rows.append((id := tx.new_id(), key, first, last, count, outcome, reason))
+            tx.not_started[id] = task.spec.trigger
             tx.lost[outcome] += count
-            tx.judge(account.key, "missed", reason)
+            tx.report_health(key, "missed", reason)
     return rows
 
 

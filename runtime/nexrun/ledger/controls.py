@@ -2,7 +2,6 @@
 
 from nexrun.ledger.database import Database
 from nexrun.ledger.models import Pause
-from nexrun.ledger.transaction import WriteTransaction
 from nexrun.text import storable
 
 KILLED = "killed by an operator"
@@ -12,9 +11,9 @@ def pauses(db: Database) -> dict[str, Pause]:
     return {row[0]: Pause(*row) for row in db.query_as_json(", ".join(Pause._fields), "pauses")}
 
 
-def pause(db: Database, order: Pause) -> None:
-    resume(db, order.task)
-    db.query("INSERT INTO pauses VALUES (?, ?, ?, ?)", *order[:3], storable(order.reason))
+def pause(db: Database, new: Pause) -> None:
+    resume(db, new.task)
+    db.query("INSERT INTO pauses VALUES (?, ?, ?, ?)", *new[:3], storable(new.reason))
 
 
 def resume(db: Database, task: str) -> bool:
@@ -22,8 +21,8 @@ def resume(db: Database, task: str) -> bool:
     return bool(db.query("DELETE FROM pauses WHERE task = ? RETURNING 1", task))
 
 
-def order_kill(db: Database, run: int, reason: str) -> None:
-    """For a run of another process, which finds the order within a second."""
+def request_kill(db: Database, run: int, reason: str) -> None:
+    """For a run of another process, which finds the request within a second."""
     db.query(
         """DELETE FROM kills WHERE run = ?
             OR NOT EXISTS (SELECT 1 FROM runs WHERE id = run AND finished IS NULL)""",
@@ -40,9 +39,10 @@ def kills_for(db: Database, daemon: int) -> list[tuple[int, str]]:
     )
 
 
-def confirm_kill(tx: WriteTransaction, run: int, stack: str) -> None:
-    tx.db.query("UPDATE kills SET stack = ? WHERE run = ?", storable(stack), run)
+def confirm_kill(db: Database, run: int) -> None:
+    db.query("UPDATE kills SET stack = '' WHERE run = ?", run)
 
 
-def stack_of_killed(db: Database, run: int) -> str:
-    return str(db.value("SELECT stack FROM kills WHERE run = ?", run) or "")
+def pauses_version(db: Database) -> int:
+    """It goes up with each pause and resume."""
+    return int(db.value("SELECT pauses FROM meta"))

@@ -10,6 +10,8 @@ from nexrun.errors import NexrunError, require_extra
 from nexrun.system.state import StateFolder
 
 Row = tuple[Any, ...]
+NetworkTimeout = Callable[[Exception], AbstractContextManager[object]]
+"""Goes around each wait for a server, and raises the exception if that takes too long."""
 
 
 class LedgerError(NexrunError):
@@ -35,8 +37,6 @@ class Database(ABC):
     """SQL that makes all rows of the columns in its braces into one JSON text."""
     now: float | None = None
     """The server's time when the transaction began."""
-    deadline: Callable[[], AbstractContextManager[object]] = nullcontext
-    """Around each wait on the network."""
 
     @abstractmethod
     def query(self, sql: str, *values: object) -> list[Row]: ...
@@ -99,13 +99,21 @@ def is_postgres(url: str) -> bool:
     return url.lower().startswith(("postgresql://", "postgres://"))
 
 
-def connect(url: str, state: StateFolder | None, timeout: float = 5.0) -> Database:
-    """With no URL, the SQLite ledger of the state folder; with no folder either, one in memory."""
+def connect(
+    url: str,
+    state: StateFolder | None,
+    timeout: float = 5.0,
+    network_timeout: NetworkTimeout = nullcontext,
+) -> Database:
+    """With no URL, the SQLite ledger of the state folder; with no folder either, one in memory.
+
+    `timeout` is the seconds for which SQLite waits for a lock.
+    """
     if is_postgres(url):
         require_extra("postgres", "a PostgreSQL ledger", "psycopg")
         from nexrun.ledger.postgres import Postgres
 
-        return Postgres(url)
+        return Postgres(url, network_timeout)
     if url.lower() not in ("", "sqlite"):
         raise NexrunError(
             'the ledger is "sqlite", in the state folder, or a URL that starts with postgresql://'

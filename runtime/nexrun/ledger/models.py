@@ -1,4 +1,4 @@
-"""What the engine hands to the ledger, and what it hears back."""
+"""What the scheduler hands to the ledger, and what it gets back."""
 
 from collections.abc import Mapping, Sequence
 from datetime import tzinfo
@@ -7,22 +7,23 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from nexrun.triggers.times import moment_text
 
 if TYPE_CHECKING:
-    from nexrun.tasks.task import Task
+    from nexrun.output import RunOutput
+    from nexrun.tasks.spec import TaskSpec
 
 OUTCOMES = (
     *("running", "succeeded", "failed", "timed_out"),
     *("cancelled", "interrupted", "skipped", "missed"),
 )
 FAILURES = ("failed", "timed_out", "interrupted")
-TROUBLES = ("recovered", "missed", "overdue", "failing")
-"""From none to the worst. A task's trouble is news when it rises, and when it ends."""
+HEALTH = ("recovered", "missed", "overdue", "failing")
+"""From best to worst. An event is emitted when a task's health gets worse, or recovers."""
 
 SCHEDULED, MANUAL, SUMMARY = range(3)
-"""Kinds of row. A folded row counts the pruned runs of one task and outcome."""
+"""Kinds of row. A summary counts the pruned runs of one task and outcome."""
 
 EVERY_TASK = "*"
-LEASE = 12.0
-"""Seconds of silence after which a daemon on another host counts as dead."""
+LEASE_SECONDS = 12.0
+"""The silence after which a node on another host counts as dead."""
 
 Span = tuple[int, int]
 """The instants after the first, through the second."""
@@ -31,44 +32,40 @@ Span = tuple[int, int]
 class TaskState:
     """A task in the ledger. `scope` is a host, or empty for a task that all hosts share."""
 
-    __slots__ = ("cursor", "enrolled", "fingerprint", "key", "made", "scope", "spent", "task")
+    __slots__ = ("already_run", "cursor", "fingerprint", "first_seen", "key", "scope", "spec")
 
     def __init__(
-        self, task: "Task", scope: str, fingerprint: str, cursor: int, made: int = 0
+        self, spec: "TaskSpec", scope: str, fingerprint: str, cursor: int, first_seen: int = 0
     ) -> None:
-        self.task = task
+        self.spec = spec
         self.scope = scope
-        self.fingerprint = fingerprint
-        self.cursor = cursor  # on enrolling, every slot up to here was accounted for
-        self.spent: Sequence[Span] = ()  # what had run, beyond that, before the clock went back
-        self.made = made  # when this process first knew of the task
-        self.enrolled = False  # until it is, the cursor is only a guess
-        self.key = 0
+        self.fingerprint = fingerprint  # empty if this node only runs it by hand
+        self.cursor = cursor  # when it was registered, every slot up to here was accounted for
+        self.already_run: Sequence[Span] = ()  # beyond the cursor, before the clock went back
+        self.first_seen = first_seen
+        self.key = 0  # its row; until it has one, the cursor is only a guess
 
 
 class RunRecord:
-    """A run in the ledger. Its id is 0 until it is claimed, and negative until it is written."""
+    """What is written of a run. The defaults are on the class, which makes a new one cheap."""
 
-    __slots__ = (
-        *("account", "attempt", "attempts", "finished", "holds_fleet_lock", "id"),
-        *("outcome", "reason", "slot", "started", "traceback"),
-    )
+    id = 0
+    offline = False
+    """Whether its claim has yet to be written. Until then, its id is a negative stand-in."""
+    attempt = 1
+    attempts: Sequence[dict[str, Any]] = ()
+    """Those before the current one."""
+    outcome = "running"
+    started: float | None = None
+    finished: float | None = None
+    reason: str | None = None
+    traceback = ""
+    output: "RunOutput | None" = None
+    holds_fleet_lock = False
 
-    def __init__(self, account: TaskState, slot: int) -> None:
-        self.account = account
+    def __init__(self, task: TaskState, slot: int) -> None:
+        self.task = task
         self.slot = slot
-        self.id = 0
-        self.attempt = 1
-        self.attempts: Sequence[dict[str, Any]] = ()  # those before the current one
-        self.outcome = "running"
-        self.started: float | None = None
-        self.finished: float | None = None
-        self.reason: str | None = None
-        self.traceback = ""
-        self.holds_fleet_lock = False
-
-    def captured(self) -> str:
-        return ""
 
 
 class MissReason(NamedTuple):
@@ -77,7 +74,7 @@ class MissReason(NamedTuple):
     text: str
     down: Span | None = None
 
-    def words(self, zone: tzinfo, last_slot: int) -> str:
+    def describe(self, zone: tzinfo, last_slot: int) -> str:
         if self.down is None or last_slot < self.down[0]:
             return self.text
         since, until = (instant // 1000 * 1000 for instant in self.down)
@@ -87,32 +84,20 @@ class MissReason(NamedTuple):
         return "the daemon was down from {} to {}".format(*ends)
 
 
-NOBODY = MissReason("no daemon was running this task")
+NO_DAEMON = MissReason("no daemon was running this task")
 
 
-class Claim:
+class Claim(NamedTuple):
     """A request for one slot of several tasks. They have no slot between `after` and it."""
 
-    __slots__ = ("after", "cause", "kind", "missed", "provisional", "records", "slot", "then")
-
-    def __init__(
-        self,
-        records: Sequence[RunRecord],
-        after: int,
-        cause: MissReason,
-        then: Any,
-        *,
-        kind: int = SCHEDULED,
-        missed: bool = False,
-    ) -> None:
-        self.records = records
-        self.slot = records[0].slot
-        self.after = after
-        self.cause = cause
-        self.then = then  # called with the claim, once the records that won have their ids
-        self.kind = kind
-        self.missed = missed  # the slot is only to be recorded as missed
-        self.provisional = 0  # the first id of a claim that was granted without the ledger
+    tasks: Sequence[TaskState]
+    slot: int
+    after: int = 0
+    miss_reason: MissReason = NO_DAEMON
+    """For any earlier slots that nobody has accounted for."""
+    kind: int = SCHEDULED
+    missed: bool = False
+    """The slot is only to be recorded as missed."""
 
 
 class Pause(NamedTuple):
@@ -121,7 +106,7 @@ class Pause(NamedTuple):
     until: int | None
     reason: str
 
-    def words(self, zone: tzinfo) -> str:
+    def describe(self, zone: tzinfo) -> str:
         until = self.until and moment_text(self.until // 1000 * 1000, zone, near=self.since)
         when = f" until {until}" if until else ""
         return f"paused{when}{self.reason and f': {self.reason}'}"
@@ -135,11 +120,11 @@ class HealthChange(NamedTuple):
 
 
 class Node(NamedTuple):
-    """A process that writes to the ledger. `role` is "serve", "retiring" or "one-off"."""
+    """A scheduler that writes to the ledger. `role` is "serve", "retiring" or "one-off"."""
 
     id: int
     host: str
-    place: str  # equal for daemons that see each other's host locks
+    lock_domain: str  # equal for nodes that see each other's host locks
     pid: int
     role: str
     started: int

@@ -1,38 +1,38 @@
-"""Daemons that share a ledger: who is alive, what the dead left behind, and fleet-wide locks."""
+"""The schedulers that share a ledger: which are alive, and what the dead left behind."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Mapping
 
 from nexrun.ledger.database import Database
-from nexrun.ledger.models import LEASE, Node, RunRecord
+from nexrun.ledger.models import LEASE_SECONDS, Node, RunRecord, Span, TaskState
 from nexrun.ledger.queries import last_served
 from nexrun.ledger.transaction import WriteTransaction
 from nexrun.system.hostlocks import HostLocks
 from nexrun.system.state import StateFolder, boot_id
 
 DIED = "the daemon died during the run"
-_KEEP = 1000
+_MAX_STOPPED_KEPT = 1000
 
 
-def place_of(state: StateFolder) -> str:
+def lock_domain_of(state: StateFolder) -> str:
     return f"{boot_id()}:{state.host()}:{state.locks.identity()}"
 
 
-def life_lock(peer: int) -> str:
-    """The host lock that a daemon holds for as long as it lives."""
-    return f"daemon:{peer}"
+def life_lock(node: int) -> str:
+    """The host lock that a node holds for as long as it lives."""
+    return f"daemon:{node}"
 
 
-def is_alive(db: Database, peer: Node, place: str, locks: HostLocks, now: float) -> bool:
-    if peer.place == place or not db.shared:
-        return locks.holder(life_lock(peer.id)) is not None
-    return now - peer.seen < LEASE * 1000
+def is_alive(db: Database, node: Node, lock_domain: str, locks: HostLocks, now: float) -> bool:
+    if node.lock_domain == lock_domain or not db.shared:
+        return locks.holder(life_lock(node.id)) is not None
+    return now - node.seen < LEASE_SECONDS * 1000
 
 
 def not_stopped(db: Database) -> list[Node]:
-    return [
-        Node(*row) for row in db.query("SELECT * FROM daemons WHERE stopped IS NULL ORDER BY id")
-    ]
+    return list(
+        map(Node._make, db.query("SELECT * FROM daemons WHERE stopped IS NULL ORDER BY id"))
+    )
 
 
 def join(tx: WriteTransaction) -> int | None:
@@ -45,15 +45,15 @@ def join(tx: WriteTransaction) -> int | None:
         """DELETE FROM daemons WHERE stopped < (
             SELECT stopped FROM daemons WHERE stopped IS NOT NULL
             ORDER BY stopped DESC LIMIT 1 OFFSET ?)""",
-        _KEEP,
+        _MAX_STOPPED_KEPT,
     )
     return last
 
 
-def renew(db: Database, peer: int, now: float) -> bool:
-    """False if the others have already taken that daemon for dead."""
+def renew(db: Database, node: int, now: float) -> bool:
+    """False if the others have already taken that node for dead."""
     sql = "UPDATE daemons SET seen = ? WHERE id = ? AND stopped IS NULL RETURNING id"
-    return bool(db.query(sql, int(now), peer))
+    return bool(db.query(sql, int(now), node))
 
 
 def set_role(tx: WriteTransaction, role: str) -> None:
@@ -61,54 +61,44 @@ def set_role(tx: WriteTransaction, role: str) -> None:
 
 
 def recover_dead_node(
-    tx: WriteTransaction, peer: Node, retry: Callable[[int, int, int], RunRecord | None]
+    tx: WriteTransaction, node: Node, tasks: Mapping[int, TaskState]
 ) -> list[RunRecord]:
-    """Settle a dead daemon's runs. `retry(task, slot, attempt)` may offer to take one over."""
+    """Mark its runs interrupted, except those of `tasks` with an attempt left: take these over."""
     db, me = tx.db, tx.me
     sql = """
         SELECT id, task, slot, attempt, started, attempts
         FROM runs LEFT JOIN details ON run = id WHERE outcome = 'running' AND daemon = ?"""
     taken = []
-    for id, task, slot, attempt, started, attempts in db.query(sql, peer.id):
-        if (record := retry(task, slot, attempt)) is None:
-            tx.judge(task, "failing", DIED)
+    for id, key, slot, attempt, started, attempts in db.query(sql, node.id):
+        task = tasks.get(key)
+        if task is None or not task.spec.policy.retry or attempt > task.spec.policy.retry.times:
+            tx.report_health(key, "failing", DIED)
             continue
+        record = RunRecord(task, slot)
         cut = {"attempt": attempt, "outcome": "interrupted", "reason": DIED}
         record.id, record.attempt, record.started = id, attempt + 1, started
         record.attempts = [*json.loads(attempts or "[]"), cut]
         taken.append(record)
         tx.taken_over.append((id - 1, id))
     sql = "UPDATE runs SET attempt = v.attempt, daemon = ?, host = ? FROM v WHERE runs.id = v.id"
-    db.execute_with_rows(
-        "id attempt", sql, [(record.id, record.attempt) for record in taken], me.id, me.host
-    )
-    interrupt(tx, DIED, "daemon = ?", peer.id)
-    _mark_stopped(db, peer.id, peer.seen)
+    db.execute_with_rows("id attempt", sql, [(r.id, r.attempt) for r in taken], me.id, me.host)
+    interrupt(tx, DIED, node.id)
+    _mark_stopped(db, node.id, node.seen)
     return taken
 
 
-def interrupt(tx: WriteTransaction, reason: str, where: str, *values: object) -> None:
-    sql = "UPDATE runs SET outcome = 'interrupted', reason = ? WHERE outcome = 'running' AND "
-    tx.lost["interrupted"] += len(tx.db.query(f"{sql}{where} RETURNING 1", reason, *values))
+def interrupt(tx: WriteTransaction, reason: str, node: int, ids: Span = (0, 2**62)) -> None:
+    sql = """
+        UPDATE runs SET outcome = 'interrupted', reason = ?
+        WHERE outcome = 'running' AND daemon = ? AND id + 0 > ? AND id + 0 <= ? RETURNING 1"""
+    tx.lost["interrupted"] += len(tx.db.query(sql, reason, node, *ids))
 
 
 def leave(tx: WriteTransaction) -> None:
-    interrupt(tx, "the daemon stopped before the run could be ended", "daemon = ?", tx.me.id)
+    interrupt(tx, "the daemon stopped before the run could be ended", tx.me.id)
     _mark_stopped(tx.db, tx.me.id, tx.now)
 
 
-def _mark_stopped(db: Database, peer: int, when: int) -> None:
-    db.query("DELETE FROM locks WHERE daemon = ?", peer)
-    db.query("UPDATE daemons SET stopped = ? WHERE id = ?", when, peer)
-
-
-def release_lock(tx: WriteTransaction, name: str, run: int) -> None:
-    tx.db.query("DELETE FROM locks WHERE name = ? AND run = ?", name, run)
-
-
-def take_locks(tx: WriteTransaction, wanted: list[tuple[str, int]]) -> dict[str, int]:
-    """Ask for each lock on behalf of a run. Returns the run that holds each."""
-    sql = "INSERT INTO locks SELECT name, run, ? FROM v WHERE true ON CONFLICT DO NOTHING"
-    tx.db.execute_with_rows("name run", sql, wanted, tx.me.id)
-    sql = "SELECT locks.name, locks.run FROM v CROSS JOIN locks WHERE locks.name = v.name"
-    return dict(tx.db.execute_with_rows("name run", sql, wanted))
+def _mark_stopped(db: Database, node: int, when: int) -> None:
+    db.query("DELETE FROM locks WHERE daemon = ?", node)
+    db.query("UPDATE daemons SET stopped = ? WHERE id = ?", when, node)

@@ -9,7 +9,7 @@ from nexrun.ledger.queries import RunRow
 from nexrun.ledger.schema import NEWEST_FIRST, OLDEST_FIRST
 
 _ROW = ", ".join(("r.id", "name", *RunRow._fields[2:]))
-_MOST_SCANNED = 1500
+_MAX_SCANNED = 1500
 
 
 def running(db: Database, by: str, now: int) -> dict[str, int]:
@@ -60,12 +60,12 @@ def activity(db: Database, names: Collection[str], since: int, step: int) -> lis
                 CASE WHEN started IS NULL THEN last_slot ELSE coalesce(finished, started) END
                     AS ended,
                 CASE WHEN kind = {SUMMARY} THEN 'older' ELSE outcome END AS result
-            FROM (SELECT {columns} {newest} {_MOST_SCANNED}) newest) spans
+            FROM (SELECT {columns} {newest} {_MAX_SCANNED}) newest) spans
         WHERE ended >= {since} OR result = 'running' GROUP BY task, began / {step}, result
         UNION ALL
         SELECT task, (SELECT slot FROM runs WHERE task = {{key}} {OLDEST_FIRST} LIMIT 1),
             slot, 'older', 0, id
-        FROM (SELECT id, task, slot {newest} 1 OFFSET {_MOST_SCANNED}) edge WHERE slot >= {since}"""
+        FROM (SELECT id, task, slot {newest} 1 OFFSET {_MAX_SCANNED}) edge WHERE slot >= {since}"""
     source = f"({_for_each(db, names, each)}) r CROSS JOIN tasks WHERE tasks.id = r.task"
     return db.query_as_json("name, first, last, result, n, r.id", source)
 

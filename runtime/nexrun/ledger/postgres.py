@@ -10,9 +10,9 @@ import psycopg
 from psycopg.conninfo import conninfo_to_dict
 
 from nexrun.errors import NexrunError
-from nexrun.ledger.database import Database, LedgerAccessError, LedgerError, Row
+from nexrun.ledger.database import Database, LedgerAccessError, LedgerError, NetworkTimeout, Row
 
-_WRITERS_TURN = 0x6E657872756E  # "nexrun"
+_WRITE_LOCK = 0x6E657872756E  # "nexrun"
 _TEXT = {"name", "scope", "fingerprint", "zone", "spent", "outcome", "reason", "output"}
 _TEXT |= {"traceback", "attempts"}
 _REAL = {"started", "finished", "keep_days"}
@@ -33,7 +33,7 @@ _TAKE_TURN = (
     "SET LOCAL enable_hashjoin = off; SET LOCAL enable_mergejoin = off; "
     "SELECT set_config('synchronous_commit', 'on', true) "
     "WHERE current_setting('synchronous_commit') = 'off'; "
-    f"SELECT pg_advisory_xact_lock({_WRITERS_TURN}); {_NOW}"
+    f"SELECT pg_advisory_xact_lock({_WRITE_LOCK}); {_NOW}"
 )
 
 
@@ -42,7 +42,8 @@ class Postgres(Database):
     key_type = "BIGINT"
     json_rows = "json_agg(json_build_array({}))::text"
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, timeout: NetworkTimeout) -> None:
+        self._timeout = timeout
         try:
             given = {key: str(value) for key, value in conninfo_to_dict(url).items()}
         except (psycopg.Error, ValueError):
@@ -62,7 +63,7 @@ class Postgres(Database):
         self._connection: psycopg.Connection[Row] | None = None
 
     def query(self, sql: str, *values: object) -> list[Row]:
-        with self.deadline():
+        with self._timeout(LedgerError(f"the ledger {self.name} does not answer")):
             cursor = self._connected().execute(_placeholders(sql), values or None)
         while cursor.nextset():
             pass

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from nexrun.ledger.database import Database
-from nexrun.ledger.models import MANUAL, SCHEDULED, SUMMARY, TROUBLES
+from nexrun.ledger.models import HEALTH, MANUAL, SCHEDULED, SUMMARY
 from nexrun.ledger.schema import FAILED, NEWEST_FIRST, OLDEST_FIRST
 
 
@@ -122,7 +122,12 @@ def details(db: Database, id: int) -> Details:
 
 def troubles(db: Database) -> dict[str, str]:
     source = "(SELECT name, max(trouble) AS worst FROM tasks WHERE trouble > 0 GROUP BY name) t"
-    return {name: TROUBLES[rank] for name, rank in db.query_as_json("name, worst", source)}
+    return {name: HEALTH[rank] for name, rank in db.query_as_json("name, worst", source)}
+
+
+def last_claimed(db: Database) -> int:
+    """The latest slot of any task."""
+    return int(db.value("SELECT max(cursor) FROM tasks") or 0)
 
 
 def last_served(db: Database) -> int | None:

@@ -1,9 +1,8 @@
-"""Enrolling tasks. Each has a cursor: every slot up to it is accounted for, and none can run."""
+"""Registering tasks. Each has a cursor: every slot up to it is accounted for, and none can run."""
 
 import json
 from collections.abc import Iterable, Sequence
-from functools import lru_cache
-from hashlib import blake2b
+from typing import NamedTuple
 
 from nexrun.ledger.database import Row
 from nexrun.ledger.models import MANUAL, SCHEDULED, Span, TaskState
@@ -11,53 +10,47 @@ from nexrun.ledger.transaction import WriteTransaction
 from nexrun.triggers.trigger import Trigger
 
 # Claims are written a little ahead. A cursor further ahead than this means the clock went back.
-_AHEAD = 5000
+_MAX_AHEAD_MS = 5000
 
 
-@lru_cache(maxsize=4096)
-def fingerprint(trigger: Trigger) -> str:
-    return blake2b(repr(trigger).encode(), digest_size=8).hexdigest()
+class Registration(NamedTuple):
+    key: int
+    cursor: int
+    already_run: Sequence[Span]
 
 
-def enrol(
-    tx: WriteTransaction, accounts: Sequence[TaskState]
-) -> list[tuple[int, int, Sequence[Span]]]:
-    """The key, cursor and spent spans of each. A new or changed task starts at its own cursor."""
+def register(tx: WriteTransaction, tasks: Sequence[TaskState]) -> list[Registration]:
+    """Find or make each task's row. A new or changed task starts at the cursor that it brings."""
     db = tx.db
     sql = """
         SELECT tasks.name, tasks.scope, id, cursor, spent, fingerprint, zone, keep_runs, keep_days
         FROM v CROSS JOIN tasks WHERE tasks.name = v.name"""
-    names = list({(account.task.name,): None for account in accounts})
+    names = list({(task.spec.name,): None for task in tasks})
     known = {row[:2]: row[2:] for row in db.execute_with_rows("name", sql, names)}
     reached = _reached(known, tx.now) if db.shared else {}
     last_key = db.value("SELECT max(id) FROM tasks") or 0
     found, changed = [], {}
-    for account in accounts:
-        task, name = account.task, (account.task.name, account.scope)
-        settings = (
-            account.fingerprint,
-            str(task.zone),
-            task.policy.keep_runs,
-            task.policy.keep_days,
-        )
-        spent: Sequence[Span] = ()
+    for task in tasks:
+        spec, name = task.spec, (task.spec.name, task.scope)
+        settings = (task.fingerprint, str(spec.zone), spec.policy.keep_runs, spec.policy.keep_days)
+        already_run: Sequence[Span] = ()
         if (row := known.get(name)) is None:
-            key, cursor = (last_key := last_key + 1), account.cursor
-        elif not account.fingerprint:  # it is only run by hand, which changes nothing
-            found.append((row[0], row[1], spent))
+            key, cursor = (last_key := last_key + 1), task.cursor
+        elif not task.fingerprint:  # it is only run by hand, which changes nothing
+            found.append(Registration(row[0], row[1], already_run))
             continue
         else:
-            key, cursor, spent = row[0], row[1], read_spans(row[2])
-            if row[3] != account.fingerprint:
-                cursor = account.cursor and max(cursor, account.cursor)
-            if cursor > tx.now + _AHEAD:
-                cursor, spent = tx.now, _rewind(tx, account, key, cursor, spent)
+            key, cursor, already_run = row[0], row[1], read_spans(row[2])
+            if row[3] != task.fingerprint:
+                cursor = task.cursor and max(cursor, task.cursor)
+            if cursor > tx.now + _MAX_AHEAD_MS:
+                cursor, already_run = tx.now, _rewind(tx, spec.trigger, key, cursor, already_run)
         # What ran before `on_every_server` was added or taken away does not run again.
-        cursor = max(cursor, reached.get((task.name, not account.scope), 0))
-        known[name] = now = (key, cursor, write_spans(spent), *settings)
+        cursor = max(cursor, reached.get((spec.name, not task.scope), 0))
+        known[name] = now = (key, cursor, write_spans(already_run), *settings)
         if now != row:
             changed[key] = name + now
-        found.append((key, cursor, spent))
+        found.append(Registration(key, cursor, already_run))
     columns = "name scope id cursor spent fingerprint zone keep_runs keep_days"
     db.execute_with_rows(columns, _SAVE, list(changed.values()), tx.now)
     return found
@@ -67,7 +60,7 @@ def _reached(known: dict[Row, Row], now: int) -> dict[tuple[str, bool], int]:
     """How far each task has got: once for the fleet, and on any one host."""
     found: dict[tuple[str, bool], int] = {}
     for (name, scope), (_, cursor, *_) in known.items():
-        if found.get((name, bool(scope)), 0) < cursor <= now + _AHEAD:
+        if found.get((name, bool(scope)), 0) < cursor <= now + _MAX_AHEAD_MS:
             found[name, bool(scope)] = cursor
     return found
 
@@ -81,10 +74,10 @@ _SAVE = """
 
 
 def _rewind(
-    tx: WriteTransaction, account: TaskState, key: int, cursor: int, spent: Sequence[Span]
+    tx: WriteTransaction, trigger: Trigger, key: int, cursor: int, already_run: Sequence[Span]
 ) -> list[Span]:
-    """The clock went back. Slots that were only missed are due again; the others are spent."""
-    db, now, trigger = tx.db, tx.now, account.task.trigger
+    """The clock went back. Slots that were only missed are due again; return the others."""
+    db, now = tx.db, tx.now
     missed = db.query(
         "SELECT id, slot, last_slot FROM runs "
         f"WHERE task = ? AND kind = {SCHEDULED} AND outcome = 'missed' AND last_slot > ?",
@@ -99,8 +92,8 @@ def _rewind(
         else:
             sql = "UPDATE runs SET last_slot = ?, count = ? WHERE id = ?"
             db.query(sql, last, trigger.count(slot - 1, last), id)
-    holes = [*spent, *((slot - 1, last) for _, slot, last in missed)]
-    return sorted([*spent, *without((max(now, first - 1), cursor), holes)])
+    holes = [*already_run, *((slot - 1, last) for _, slot, last in missed)]
+    return sorted([*already_run, *without((max(now, first - 1), cursor), holes)])
 
 
 def without(span: Span, holes: Iterable[Span]) -> list[Span]:

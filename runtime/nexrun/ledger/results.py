@@ -33,9 +33,9 @@ _LAST_SUCCESS = f"""
     FROM v CROSS JOIN tasks WHERE tasks.id = v.id AND trouble < 2"""
 
 
-def note_progress(tx: WriteTransaction, records: Iterable[RunRecord]) -> None:
+def save_progress(tx: WriteTransaction, records: Iterable[RunRecord]) -> None:
     """The attempt and output so far of runs that are still going."""
-    running = [record for record in records if record.id > 0]
+    running = list(records)
     rows = [(record.id, record.started, record.attempt) for record in running]
     tx.db.execute_with_rows("id started attempt", _PROGRESS, rows, tx.me.id)
     _save_details(tx, running)
@@ -43,53 +43,49 @@ def note_progress(tx: WriteTransaction, records: Iterable[RunRecord]) -> None:
 
 def finish(tx: WriteTransaction, records: Sequence[RunRecord]) -> None:
     db, me = tx.db, tx.me.id
-    written = [record for record in records if record.id > 0]
     plain, others = [], []
-    for r in written:
+    for r in records:
         if r.outcome == "succeeded" and r.attempt == 1:
             plain.append((r.id, r.started, r.finished))
         else:
             reason = r.reason and storable(r.reason)
             attempt = r.attempt if r.started else 0
             others.append((r.id, r.started, r.finished, attempt, r.outcome, reason))
-            if r.outcome == "skipped":
-                tx.unrun[r.id] = r.account
+            if r.outcome in ("skipped", "missed"):
+                tx.not_started[r.id] = r.task.spec.trigger
     db.execute_with_rows("id started finished", _SUCCEED, plain, me)
     db.execute_with_rows("id started finished attempt outcome reason", _FINISH, others, me)
-    _save_details(tx, written)
+    _save_details(tx, records)
     if db.shared:
-        db.execute_with_rows("id", _UNLOCK, [(r.id,) for r in written if r.holds_fleet_lock], me)
-    if others or (plain and tx.any_trouble()):
-        for r in written:
+        db.execute_with_rows("id", _UNLOCK, [(r.id,) for r in records if r.holds_fleet_lock], me)
+    if others or (plain and tx.any_unhealthy()):
+        for r in records:
             if r.outcome == "succeeded":
-                tx.judge(r.account.key, "recovered", "it succeeded", r)
+                tx.report_health(r.task.key, "recovered", "it succeeded", r)
             elif r.outcome in FAILURES:
-                tx.judge(r.account.key, "failing", storable(r.reason or r.outcome), r)
+                tx.report_health(r.task.key, "failing", storable(r.reason or r.outcome), r)
+            elif r.outcome == "missed":
+                tx.report_health(r.task.key, "missed", storable(r.reason or r.outcome))
 
 
-def _save_details(tx: WriteTransaction, records: list[RunRecord]) -> None:
+def _save_details(tx: WriteTransaction, records: Sequence[RunRecord]) -> None:
     rows: list[Row] = []
-    for record in records:
-        if (output := record.captured()) or record.traceback or record.attempts:
-            texts = [json.dumps(record.attempts), storable(record.traceback), storable(output)]
-            rows.append((record.id, len("".join(texts).encode()), *texts))
+    for r in [r for r in records if r.output or r.traceback or r.attempts]:
+        texts = [json.dumps(r.attempts), storable(r.traceback), storable(str(r.output or ""))]
+        rows.append((r.id, len("".join(texts).encode()), *texts))
     tx.size += sum(row[1] for row in rows)
     tx.db.execute_with_rows("run size attempts traceback output", _DETAILS, rows, tx.me.id)
 
 
-def check_overdue(tx: WriteTransaction, accounts: Iterable[TaskState]) -> float:
-    """Judge tasks with `expect_success_every`. Returns seconds until one could next be overdue."""
-    limits = {account.key: account.task.policy.expect_success or 0 for account in accounts}
+def check_overdue(tx: WriteTransaction, tasks: Iterable[TaskState]) -> float:
+    """Check tasks with `expect_success_every`. Returns seconds until one could next be overdue."""
+    limits = {task.key: task.spec.policy.expect_success or 0 for task in tasks}
     soonest = min(limits.values())
     for key, last in tx.db.execute_with_rows("id", _LAST_SUCCESS, [(key,) for key in limits]):
         if (left := limits[key] - (tx.now - last) / 1000) > 0:
             soonest = min(soonest, left)
         else:
-            tx.judge(key, "overdue", f"no run has succeeded for {format_duration(limits[key])}")
+            tx.report_health(
+                key, "overdue", f"no run has succeeded for {format_duration(limits[key])}"
+            )
     return soonest
-
-
-def blame(tx: WriteTransaction, run: int, outcome: str, reason: str) -> None:
-    """Say more exactly what ended a run that was cut with its worker."""
-    sql = "UPDATE runs SET outcome = ?, reason = ? WHERE id = ? AND outcome = 'interrupted'"
-    tx.db.query(sql, outcome, reason, run)

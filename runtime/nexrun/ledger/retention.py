@@ -7,8 +7,8 @@ from nexrun.ledger.models import SUMMARY
 from nexrun.ledger.schema import NEWEST_FIRST, OLDEST_FIRST
 from nexrun.triggers.zones import DAY
 
-STEP = 2000
-ROW_SIZE = 170
+BATCH_ROWS = 2000
+ROW_BYTES = 170
 # A very long gap may come from a wrong clock. Its row is what makes those slots due again.
 _PRUNABLE = f"""task = ? AND kind <> {SUMMARY} AND outcome <> 'running'
     AND (outcome <> 'missed' OR last_slot - slot < {30 * DAY})"""
@@ -17,13 +17,13 @@ _SURPLUS = f"""
     SELECT id FROM runs WHERE {_PRUNABLE} AND outcome = 'succeeded' AND id > ? AND id <= (
         SELECT id FROM runs WHERE {_PRUNABLE} AND outcome = 'succeeded'
         {NEWEST_FIRST} LIMIT 1 OFFSET ?)
-    {OLDEST_FIRST} LIMIT {STEP}"""
+    {OLDEST_FIRST} LIMIT {BATCH_ROWS}"""
 _AGED = f"""
     SELECT id FROM runs WHERE {_PRUNABLE} AND outcome <> 'succeeded'
     AND last_slot < ? AND coalesce(finished, 0) < ? AND id < coalesce(
         (SELECT id FROM runs WHERE task = ? AND slot >= ? AND started >= ?
          {OLDEST_FIRST} LIMIT 1), ?)
-    {OLDEST_FIRST} LIMIT {STEP}"""
+    {OLDEST_FIRST} LIMIT {BATCH_ROWS}"""
 _TOTALS = f"""
     SELECT task, outcome, min(runs.id), min(slot), max(last_slot), sum(count), max(finished),
         max(runs.id)
@@ -50,7 +50,7 @@ def expired(db: Database, task: int, now: float) -> list[int]:
 
 def usage(db: Database) -> dict[int, int]:
     """Roughly the bytes that each task takes."""
-    used = {t: n * ROW_SIZE for t, n in db.query("SELECT task, count(*) FROM runs GROUP BY task")}
+    used = {t: n * ROW_BYTES for t, n in db.query("SELECT task, count(*) FROM runs GROUP BY task")}
     sql = "SELECT task, sum(size) FROM details CROSS JOIN runs WHERE id = run GROUP BY task"
     for task, size in db.query(sql):
         used[task] = used.get(task, 0) + int(size)
@@ -61,14 +61,14 @@ def oldest(db: Database, task: int, size: int) -> tuple[list[int], int]:
     """The task's oldest runs, short of its latest, up to about `size` bytes; and their bytes."""
     rows = db.query(
         f"""SELECT id, coalesce(size, 0) FROM runs LEFT JOIN details ON run = id
-            WHERE {_PRUNABLE} {OLDEST_FIRST} LIMIT {STEP + 1}""",
+            WHERE {_PRUNABLE} {OLDEST_FIRST} LIMIT {BATCH_ROWS + 1}""",
         task,
     )
     ids, freed = [], 0
     for id, details in rows[:-1]:
         if freed < size:
             ids.append(id)
-            freed += ROW_SIZE + details
+            freed += ROW_BYTES + details
     return ids, freed
 
 

@@ -10,7 +10,7 @@ from nexrun.ledger.database import Database, LedgerError, LedgerFormatError, Row
 from nexrun.system.state import StateFolder
 
 FILE = "ledger.db"
-_MOST_ROWS = 1024
+_MAX_ROWS = 1024
 
 
 class SQLite(Database):
@@ -33,7 +33,7 @@ class SQLite(Database):
         found, start, execute = [], 0, self._connected().execute
         while start < len(rows):
             # Powers of two keep the prepared statements few.
-            size = min(_MOST_ROWS, 1 << (len(rows) - start).bit_length() - 1)
+            size = min(_MAX_ROWS, 1 << (len(rows) - start).bit_length() - 1)
             flat = (*chain.from_iterable(rows[start : start + size]), *values)
             found += execute(_with_rows(columns, sql, size), flat).fetchall()
             start += size

@@ -1,1 +1,1 @@
-"""Who hears of the engine's events. Each file is one receiver, and none can delay a run."""
+"""Who hears of the scheduler's events. Each file is one receiver, and none can delay a run."""

@@ -1,17 +1,17 @@
 """Alerts through apprise. The ledger decides what is news, so none repeats after a restart."""
 
 import logging
-from collections.abc import Sequence
-from contextvars import ContextVar
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import TYPE_CHECKING
 
 from gevent import Timeout
 
 from nexrun.delivery_queue import DeliveryQueue, with_retries
-from nexrun.engine.events import Event, Events
 from nexrun.errors import NexrunError, require_extra
+from nexrun.scheduler.events import Event, Events
 from nexrun.text import plural, printable, redact
+from nexrun.triggers.zones import to_datetime
 
 if TYPE_CHECKING:
     from apprise import Apprise
@@ -23,13 +23,13 @@ _TITLES = {
     "task_recovered": "{} has recovered",
     "ledger_down": "the ledger is down",
     "ledger_up": "the ledger is back",
+    "worker_held": "{} holds the worker",
+    "worker_failed": "the worker has failed",
 }
 # More than this at once, as after downtime, become one message.
-_FLOOD = 10
-_LISTED = 50
-_PATIENCE = 60.0
-
-_sending = ContextVar("nexrun_alerting", default=False)
+_MAX_SENT_SINGLY = 10
+_MAX_LISTED = 50
+_TIMEOUT_SECONDS = 60.0
 
 
 def receivers(urls: Sequence[str]) -> "list[Apprise]":
@@ -50,21 +50,39 @@ def receivers(urls: Sequence[str]) -> "list[Apprise]":
     return found
 
 
-def attach(events: Events, urls: Sequence[str], host: str) -> None:
-    for number, receiver in enumerate(receivers(urls), 1):
-        events.listen(_Alerter(receiver, number, host).send, *_TITLES)
+class Alerts:
+    """`describe_hold` says who holds the worker, if anyone does, which explains much else."""
+
+    def __init__(self, events: Events, host: str, describe_hold: Callable[[], str | None]) -> None:
+        self._host, self._describe_hold = host, describe_hold
+        self._queues: dict[tuple[int, str], _Alerter] = {}
+        events.listen(self._send, *_TITLES)
+
+    def send_to(self, urls: Sequence[str]) -> None:
+        """What is queued for a URL is still delivered when that is no longer among them."""
+        if list(self._queues) != (wanted := list(enumerate(urls, 1))):
+            self._queues = {
+                key: self._queues.get(key) or _Alerter(one, key[0], self._host, self._describe_hold)
+                for key, one in zip(wanted, receivers(urls), strict=True)
+            }
+
+    def _send(self, event: Event) -> None:
+        for queue in self._queues.values():
+            queue.send(event)
 
 
 @cache
 def _keep_urls_out_of_the_log() -> None:
-    """These libraries quote URLs, which are secrets. What jobs make them log is left alone."""
-    logging.getLogger("apprise").propagate = False
-    for module in ("connection", "connectionpool", "poolmanager", "response", "util.retry"):
-        logging.getLogger(f"urllib3.{module}").addFilter(lambda _: not _sending.get())
+    """These libraries quote URLs, which are secrets."""
+    for name in ("apprise", "urllib3"):
+        logging.getLogger(name).addHandler(logging.NullHandler())
 
 
 class _Alerter(DeliveryQueue[Event]):
-    def __init__(self, receiver: "Apprise", number: int, host: str) -> None:
+    def __init__(
+        self, receiver: "Apprise", number: int, host: str, describe_hold: Callable[[], str | None]
+    ) -> None:
+        self._describe_hold = describe_hold
         self._name = f"an alert to URL number {number}"
         super().__init__(self._name, self._alert, 100_000)
         self._receiver = receiver
@@ -73,13 +91,15 @@ class _Alerter(DeliveryQueue[Event]):
     def _alert(self, event: Event) -> None:
         events = [event]
         title, body = _title(event), _body(event)
-        if len(self.queue) >= _FLOOD:
+        if len(self.queue) >= _MAX_SENT_SINGLY:
             events += self.queue
             self.queue.clear()
             title = plural(len(events), "alert")
-            body = "\n".join(map(_summary, events[:_LISTED]))
-            if len(events) > _LISTED:
+            body = "\n".join(map(_summary, events[:_MAX_LISTED]))
+            if len(events) > _MAX_LISTED:
                 body += "\n... and more: see nexrun status"
+        if event.kind != "worker_held" and (hold := self._describe_hold()):
+            body += f"\nMeanwhile, {hold}."
         good = all(each.kind in ("task_recovered", "ledger_up") for each in events)
         title = f"nexrun on {self._host}: {title}"
         notify = partial(self._notify, printable(title), printable(redact(body), "\n"), good)
@@ -87,15 +107,14 @@ class _Alerter(DeliveryQueue[Event]):
 
     def _notify(self, title: str, body: str, good: bool) -> str | None:
         kind = "success" if good else "failure"
-        _sending.set(True)
-        with Timeout(_PATIENCE, False):  # apprise's own limit starts again with each byte
+        with Timeout(_TIMEOUT_SECONDS, False):  # apprise's own limit starts again with each byte
             if self._receiver.notify(body, title, notify_type=kind, body_format="text"):
                 return None
         return "the receiver refused it, or could not be reached"
 
 
 def _title(event: Event) -> str:
-    return _TITLES[event.kind].format(event.task)
+    return _TITLES[event.kind].format(event.task or "a timer callback or other code")
 
 
 def _summary(event: Event) -> str:
@@ -105,7 +124,6 @@ def _summary(event: Event) -> str:
 def _body(event: Event) -> str:
     if (run := event.run) is None:
         return _summary(event)
-    text = (
-        f"Run {run.id} of {event.task}, for {run.scheduled_for:%Y-%m-%d %H:%M:%S %Z}, {run.outcome}"
-    )
+    slot = to_datetime(run.slot, run.spec.zone)
+    text = f"Run {run.id} of {event.task}, for {slot:%Y-%m-%d %H:%M:%S %Z}, {run.outcome}"
     return f"{text}: {run.reason}\nSee: nexrun schedule:logs {run.id}" if run.reason else text

@@ -1,11 +1,16 @@
-"""One log line for each finished run, and for each change in a task's or the ledger's state."""
+"""One log line for each finished run, and for each change in a task's or the daemon's health."""
 
-from nexrun.engine.events import KINDS, Event, Events
+from collections.abc import Collection
+
 from nexrun.ledger.models import FAILURES
+from nexrun.scheduler.events import Event, Events
+from nexrun.scheduler.run import Run
 from nexrun.system.logs import LEVELS, Fields, log
+from nexrun.text import plural
 from nexrun.triggers.times import iso
 
 _INFO = LEVELS["info"]
+_LEVEL_OF = {**dict.fromkeys(FAILURES, "error"), "cancelled": "warning", "missed": "warning"}
 _CHANGES = {
     "task_failing": ("warning", "task is failing"),
     "task_missed": ("warning", "task missed a slot"),
@@ -13,20 +18,27 @@ _CHANGES = {
     "task_recovered": ("info", "task recovered"),
     "ledger_down": ("error", "the ledger is down: only this host's own tasks run, unrecorded"),
     "ledger_up": ("warning", "the ledger is back: recording has resumed"),
+    "worker_held": ("error", "the worker is held"),
 }
 
 
 def attach(events: Events) -> None:
     events.listen(_run_finished, "run_finished")
-    events.listen(_changed, *(kind for kind in KINDS if kind in _CHANGES))
+    events.listen(_changed, *_CHANGES)
+
+
+def note_waiting(runs: Collection[Run]) -> None:
+    if runs:
+        names = sorted({run.spec.name for run in runs})
+        log.info(f"waiting for {plural(len(runs), 'run')}", tasks=", ".join(names[:20]))
 
 
 def _run_finished(event: Event) -> None:
     run = event.run
-    if run is None or (log.level > _INFO and run.outcome in ("succeeded", "skipped")):
+    if run is None or (log.level > _INFO and run.outcome not in _LEVEL_OF):
         return
     fields: Fields = {"task": event.task, "run": run.id, "outcome": run.outcome}
-    fields["scheduled_for"] = iso(run.slot, run.account.task.zone)
+    fields["scheduled_for"] = iso(run.slot, run.spec.zone)
     if run.started and run.finished:
         fields["duration_ms"] = round(run.finished - run.started, 1)
     if run.attempt > 1:
@@ -35,8 +47,7 @@ def _run_finished(event: Event) -> None:
         fields["reason"] = run.reason
     if run.traceback:
         fields["exception"] = run.traceback
-    bad = "error" if run.outcome in FAILURES else "warning" if run.outcome == "cancelled" else ""
-    log.write(bad or "info", "run finished", fields)
+    log.write(_LEVEL_OF.get(run.outcome, "info"), "run finished", fields)
 
 
 def _changed(event: Event) -> None:

@@ -6,13 +6,15 @@ import shutil
 from gevent import Timeout
 
 from nexrun.delivery_queue import DeliveryQueue
-from nexrun.engine.events import Event, Events
-from nexrun.runners.process import Pipe, ProcessFailed, run_program
+from nexrun.protocol.messages import Environment
+from nexrun.scheduler.events import Event, Events
+from nexrun.scheduler.processes import CannotStart, run_to_end
 from nexrun.system.logs import log
+from nexrun.system.spawn import exit_text
 from nexrun.tasks.work import Shell
 from nexrun.text import printable
 
-_PATIENCE = 60.0
+_TIMEOUT_SECONDS = 60.0
 
 
 def sendmail() -> str | None:
@@ -20,14 +22,14 @@ def sendmail() -> str | None:
 
 
 def attach(events: Events) -> None:
-    courier = DeliveryQueue("mail", _deliver, 1000)
+    queue = DeliveryQueue("mail", _deliver, 1000)
 
     def finished(event: Event) -> None:
         run = event.run
         if run is not None and run.output is not None:
-            work = run.account.task.work
-            if type(work) is Shell and work.mail is not None:
-                courier.send((run.task, work, run.captured()))
+            work = run.spec.program
+            if isinstance(work, Shell) and work.mail is not None:
+                queue.send((run.spec.name, work, str(run.output)))
 
     events.listen(finished, "run_finished")
 
@@ -47,8 +49,12 @@ def _deliver(item: tuple[str, Shell, str]) -> None:
     # It runs as the line's user, so it gets the line's variables and none of the daemon's.
     sending = work._replace(argv=argv, cwd="/", stdin=bytes(message))
     said: list[str] = []
+    error: str | None = "it took too long"
     try:
-        with Timeout(_PATIENCE, ProcessFailed("it took too long")):
-            run_program(sending, Pipe(said.append))
-    except ProcessFailed as error:
-        log.error("sendmail failed", task=task, error=str(error), output="".join(said)[:500])
+        with Timeout(_TIMEOUT_SECONDS, False):
+            code = run_to_end(sending, Environment({}, None, -1, []), said.append)
+            error = exit_text(code) if code else None
+    except CannotStart as failure:
+        error = str(failure)
+    if error is not None:
+        log.error("sendmail failed", task=task, error=error, output="".join(said)[:500])

@@ -1,6 +1,7 @@
 """Prometheus metrics. A run only adds to a few numbers; the text is made when it is asked for."""
 
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from itertools import accumulate, islice
 
@@ -12,16 +13,17 @@ from prometheus_client.core import (
     Metric,
 )
 
-from nexrun import timers
-from nexrun.engine.engine import Engine
-from nexrun.engine.events import Event
+from nexrun.protocol.status_page import HELD_SECONDS
+from nexrun.scheduler.events import Event
+from nexrun.scheduler.run import Source
+from nexrun.scheduler.scheduler import Scheduler
 from nexrun.version import __version__
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
-_MOST_TASKS = 10_000
-_DURATIONS = (0.005, 0.025, 0.1, 0.5, 1, 5, 15, 60, 300, 900, 3600, 14400)
-_DELAYS = (0.001, 0.005, 0.025, 0.1, 0.25, 1, 5, 30, 300)
+_MAX_TASKS = 10_000
+_DURATION_BUCKETS = (0.005, 0.025, 0.1, 0.5, 1, 5, 15, 60, 300, 900, 3600, 14400)
+_DELAY_BUCKETS = (0.001, 0.005, 0.025, 0.1, 0.25, 1, 5, 30, 300)
 _OUTCOMES = ("succeeded", "failed", "timed_out", "cancelled", "skipped")
 
 
@@ -51,15 +53,16 @@ class _Tally:
 
 
 class Metrics:
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
-        self._runs = dict.fromkeys(_OUTCOMES, 0)
-        self._durations, self._delays = _Histogram(_DURATIONS), _Histogram(_DELAYS)
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
+        self._runs = Counter(dict.fromkeys(_OUTCOMES, 0))
+        self._durations, self._delays = _Histogram(_DURATION_BUCKETS), _Histogram(_DELAY_BUCKETS)
         self._tallies: dict[str, _Tally] = {}
         self._registry = CollectorRegistry()
         self._registry.register(self)
-        ProcessCollector(registry=self._registry)
-        engine.events.listen(self._count, "run_finished")
+        ProcessCollector(pid=self._worker_pid, registry=self._registry)
+        ProcessCollector("nexrun_scheduler", registry=self._registry)
+        scheduler.events.listen(self._count, "run_finished")
 
     def exposition(
         self, successes: Mapping[str, float], troubles: Mapping[str, str]
@@ -69,14 +72,14 @@ class Metrics:
         runs, durations, succeeded, troubled = families = [
             [f"# HELP nexrun_task_{name} {meaning}\n# TYPE nexrun_task_{name} {kind}\n"]
             for name, kind, meaning in (
-                ("runs_total", "counter", "Runs of a task that this worker finished."),
-                ("last_duration_seconds", "gauge", "How long its last run in this worker took."),
+                ("runs_total", "counter", "Runs of a task that this daemon finished."),
+                ("last_duration_seconds", "gauge", "How long its last run on this host took."),
                 ("last_success_timestamp_seconds", "gauge", "When it last succeeded, on any host."),
                 ("trouble", "gauge", "1 while it is failing, overdue or missed."),
             )
         ]
         unused = _Tally()
-        for name in list(islice(self._engine.accounts, _MOST_TASKS)):
+        for name in list(islice(self._scheduler.tasks, _MAX_TASKS)):
             label = name.replace("\\", r"\\").replace('"', r"\"").replace("\n", r"\n")
             task, tally = f'task="{label}"', self._tallies.get(name, unused)
             for outcome, count in tally.runs.items():
@@ -96,45 +99,63 @@ class Metrics:
             yield "".join(lines).encode(errors="replace")
 
     def collect(self) -> Iterator[Metric]:
-        engine = self._engine
-        runs = CounterMetricFamily("nexrun_runs", "Runs this worker recorded.", labels=["outcome"])
-        for outcome, count in (self._runs | engine.lost).items():
-            runs.add_metric([outcome], count)
+        scheduler, worker = self._scheduler, self._scheduler.dispatcher.current
+        runs = CounterMetricFamily("nexrun_runs", "Runs this daemon recorded.", labels=["outcome"])
+        for outcome in dict.fromkeys([*self._runs, *scheduler.lost]):
+            runs.add_metric([outcome], self._runs[outcome] + scheduler.lost[outcome])
         yield runs
         yield self._durations.family(
             "nexrun_run_duration_seconds", "From a run's start to its end."
         )
         yield self._delays.family("nexrun_run_lateness_seconds", "From a slot to its run's start.")
         for name, meaning, value in (
-            ("tasks", "Tasks that are scheduled.", len(engine.accounts)),
-            ("runs_in_progress", "Runs that are going or waiting.", len(engine.executor.runs)),
-            ("timers", "The app's pending timers.", timers.stats()["pending"]),
-            ("loop_lag_seconds", "How late the loop's last heartbeat was.", engine.heartbeat.lag),
-            ("ledger_up", "1 while the ledger can be written.", engine.journal.fault is None),
+            ("tasks", "Tasks that are scheduled.", len(scheduler.tasks)),
+            ("runs_in_progress", "Runs that are running or waiting.", len(scheduler.executor.runs)),
+            ("timers", "The app's pending timers.", worker.report["timers"] if worker else 0),
+            ("loop_lag_seconds", "How late the worker's loop is.", worker and worker.lag_seconds()),
+            ("worker_up", "1 while a worker has the app loaded.", worker is not None),
+            ("ledger_up", "1 while the ledger can be written.", scheduler.writer.error is None),
         ):
-            yield GaugeMetricFamily(f"nexrun_{name}", meaning, value)
+            yield GaugeMetricFamily(f"nexrun_{name}", meaning, value or 0)
+        yield self._holds()
         build = GaugeMetricFamily("nexrun_build_info", "The version of nexrun.", labels=["version"])
         build.add_metric([__version__], 1)
         yield build
 
+    def _holds(self) -> Metric:
+        meaning = "For how long a task, or other code, has held a worker's loop."
+        family = GaugeMetricFamily("nexrun_worker_held_seconds", meaning, labels=["task"])
+        longest: dict[str, float] = {}
+        for worker in self._scheduler.dispatcher.workers:
+            if (seconds := worker.held_seconds()) > HELD_SECONDS:
+                task = run.spec.name if (run := worker.holder()) else ""
+                longest[task] = max(seconds, longest.get(task, 0))
+        for task, seconds in longest.items():
+            family.add_metric([task], seconds)
+        return family
+
+    def _worker_pid(self) -> int:
+        worker = self._scheduler.dispatcher.current
+        return worker.pid if worker else 0
+
     def _count(self, event: Event) -> None:
         if (run := event.run) is None:
             return
-        if (tally := self._tallies.get(name := run.account.task.name)) is None:
+        if (tally := self._tallies.get(name := run.spec.name)) is None:
             tally = self._new_tally(name)
         outcome = run.outcome
-        self._runs[outcome] = self._runs.get(outcome, 0) + 1
+        self._runs[outcome] += 1
         tally.runs[outcome] = tally.runs.get(outcome, 0) + 1
         if run.started and run.finished:
             tally.duration = max(0.0, run.finished - run.started) / 1000
             self._durations.add(tally.duration)
-            if not run.manual:
+            if run.source is not Source.MANUAL:
                 self._delays.add(max(0.0, run.started - run.slot) / 1000)
 
     def _new_tally(self, name: str) -> _Tally:
         """Tasks may come and go for months, so those that went are forgotten now and then."""
-        accounts = self._engine.accounts
-        if len(self._tallies) > 2 * len(accounts) + 100:
-            self._tallies = {name: t for name, t in self._tallies.items() if name in accounts}
+        tasks = self._scheduler.tasks
+        if len(self._tallies) > 2 * len(tasks) + 100:
+            self._tallies = {name: t for name, t in self._tallies.items() if name in tasks}
         tally = self._tallies[name] = _Tally()
         return tally

@@ -2,6 +2,7 @@
 
 import uuid
 from base64 import b64encode
+from collections.abc import Callable, Iterable
 from functools import cache, partial
 from string import punctuation
 from typing import TYPE_CHECKING, NamedTuple
@@ -11,19 +12,19 @@ from gevent import Timeout
 from gevent.lock import Semaphore
 
 from nexrun.delivery_queue import DeliveryQueue, with_retries
-from nexrun.engine.events import Event, Events
-from nexrun.tasks.task import Task
+from nexrun.scheduler.events import Event, Events
+from nexrun.tasks.spec import TaskSpec
 from nexrun.text import redact
 from nexrun.timers.clock import Clock
 
 if TYPE_CHECKING:
     from urllib.request import OpenerDirector, Request
 
-HEARTBEAT = 60.0
-_PATIENCE = 10.0
-# For each server. Fewer than gevent's ten threads for looking up names, which jobs need too.
-_AT_ONCE = 8
-_MOST_URLS = 10_000
+HEARTBEAT_SECONDS = 60.0
+_TIMEOUT_SECONDS = 10.0
+# For each server. Fewer than gevent's ten threads for looking up names.
+_MAX_CONCURRENT = 8
+_MAX_URLS = 10_000
 
 
 class Ping(NamedTuple):
@@ -33,46 +34,56 @@ class Ping(NamedTuple):
 
 
 class Pings:
-    def __init__(self, events: Events, daemon: int) -> None:
-        self._events = events
-        self._daemon = daemon
-        self._couriers: dict[str, DeliveryQueue[Ping]] = {}
+    """The heartbeat is left out unless `is_working()`, so that the monitor notices that too."""
+
+    def __init__(
+        self, clock: Clock, events: Events, node: int, is_working: Callable[[], bool]
+    ) -> None:
+        self._clock, self._events, self._node = clock, events, node
+        self._is_working = is_working
+        self._queues: dict[str, DeliveryQueue[Ping]] = {}
         self._listening = False
+        self._heartbeat: str | None = None
         self._timer = 0
 
-    def expect(self, task: Task) -> None:
+    def expect(self, tasks: Iterable[TaskSpec]) -> None:
         """Listening starts with the first task that pings, so that other apps pay nothing."""
-        if task.policy.pings and not self._listening:
+        if not self._listening and any(task.policy.pings for task in tasks):
             self._listening = True
             _opener()
             self._events.listen(self._report, "run_started", "run_finished")
 
-    def beat(self, clock: Clock, url: str) -> None:
-        _opener()
-        self._send(url, Ping())
-        self._timer = clock.call_later(HEARTBEAT, self.beat, clock, url)
+    def set_heartbeat(self, url: str | None) -> None:
+        if url != self._heartbeat:
+            self._heartbeat = url
+            self._clock.cancel(self._timer)
+            if url is not None:
+                _opener()
+                self._beat(url)
 
-    def stop(self, clock: Clock) -> None:
-        clock.cancel(self._timer)
+    def _beat(self, url: str) -> None:
+        if self._is_working():
+            self._send(url, Ping())
+        self._timer = self._clock.call_later(HEARTBEAT_SECONDS, self._beat, url)
 
     def _report(self, event: Event) -> None:
-        if (run := event.run) is None or not run.started or not run.account.task.policy.pings:
+        if (run := event.run) is None or not run.started or not run.spec.policy.pings:
             return
         ending = "" if run.outcome == "succeeded" else "/fail"
         suffix = "/start" if event.kind == "run_started" else ending
         # The protocol takes only a UUID as a run's id.
-        rid = uuid.uuid5(uuid.NAMESPACE_OID, f"{self._daemon} {run.id} {run.slot} {run.started}")
+        rid = uuid.uuid5(uuid.NAMESPACE_OID, f"{self._node} {event.task} {run.slot} {run.started}")
         body = redact(f"run {run.id} {run.outcome}: {run.reason or ''}".removesuffix(": "))
-        for url in run.account.task.policy.pings:
+        for url in run.spec.policy.pings:
             self._send(url, Ping(suffix, f"rid={rid}", body))
 
     def _send(self, url: str, ping: Ping) -> None:
-        if url not in self._couriers:
-            if len(self._couriers) > _MOST_URLS:
-                self._couriers = {u: c for u, c in self._couriers.items() if c.busy}
+        if url not in self._queues:
+            if len(self._queues) > _MAX_URLS:
+                self._queues = {u: c for u, c in self._queues.items() if c.busy}
             what = f"a ping to {urlsplit(url).hostname}"
-            self._couriers[url] = DeliveryQueue(what, partial(_deliver, what, url), 100)
-        self._couriers[url].send(ping)
+            self._queues[url] = DeliveryQueue(what, partial(_deliver, what, url), 100)
+        self._queues[url].send(ping)
 
 
 def _deliver(what: str, url: str, ping: Ping) -> None:
@@ -86,7 +97,7 @@ def _attempt(url: str, ping: Ping) -> str | None:
 
     try:
         request = _request(url, ping)
-        with _turns(request.host), Timeout(_PATIENCE, TimeoutError("no answer")):
+        with _semaphore(request.host), Timeout(_TIMEOUT_SECONDS, TimeoutError("no answer")):
             _opener().open(request).close()
     except HTTPError as error:
         error.close()
@@ -117,8 +128,8 @@ def _request(url: str, ping: Ping) -> "Request":
 
 
 @cache
-def _turns(server: str) -> Semaphore:
-    return Semaphore(_AT_ONCE)
+def _semaphore(server: str) -> Semaphore:
+    return Semaphore(_MAX_CONCURRENT)
 
 
 @cache

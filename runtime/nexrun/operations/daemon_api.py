@@ -1,130 +1,173 @@
 """What only a running daemon can say or do. Each method is called in a greenlet, and may wait."""
 
 import heapq
-import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from datetime import tzinfo
 from itertools import islice
-from typing import Any, TypeVar
+from typing import TypeVar
 
-import click
 from gevent import Timeout, get_hub
+from gevent.queue import Queue
 from gevent.util import wrap_errors
-from greenlet import getcurrent, greenlet
 
-from nexrun import timers
-from nexrun.engine.engine import Engine
-from nexrun.errors import NexrunError
+from nexrun.errors import NexrunError, Unavailable
 from nexrun.ledger import queries
 from nexrun.ledger.controls import KILLED
 from nexrun.ledger.database import LedgerError
 from nexrun.operations import listing
-from nexrun.operations.killing import await_end
-from nexrun.operations.ledger_api import Json, LedgerAPI, pick
-from nexrun.registry import Registry
-from nexrun.runners import capture, guard
-from nexrun.runners.command import invoke
-from nexrun.runners.run import Run
-from nexrun.runners.verdict import exit_code, verdict_on
+from nexrun.operations.ledger_api import Json, LedgerAPI, await_end, pick
+from nexrun.protocol.messages import Answer, CommandOutput, MoreOutput
+from nexrun.scheduler.events import Event
+from nexrun.scheduler.run import Run
+from nexrun.scheduler.scheduler import Scheduler
+from nexrun.scheduler.worker_handle import WorkerHandle
 from nexrun.system.state import StateFolder
 from nexrun.text import plural, quoted, redact
 from nexrun.timers.clock import Waiter
+from nexrun.triggers.durations import format_duration
 from nexrun.triggers.times import iso, parse_relative
 from nexrun.version import __version__
 
 T = TypeVar("T")
 Send = Callable[[str, str], object]
 
-_MOST_LISTED = 1000
-_MOST_UNSENT = 16 * 1024 * 1024
+HELD_SECONDS = 1.0
+"""A shorter hold is not worth an operator's notice."""
+_LEDGER_TIMEOUT_SECONDS = 1.5
+_YIELD_EVERY_SECONDS = 0.003
+_MAX_LISTED = 1000
+_MAX_UNSENT_LEN = 16 * 1024 * 1024
 _LOST = "\n[... printed faster than it could be sent ...]\n"
 
 
 class DaemonAPI:
-    def __init__(self, app: Registry, engine: Engine, state: StateFolder) -> None:
-        self.app = app
-        self.engine = engine
+    def __init__(self, scheduler: Scheduler, state: StateFolder) -> None:
+        self.scheduler = scheduler
         self.state = state
-        self.commands: set[greenlet] = set()
-        """Those of `in_daemon` commands that are going."""
-        self._clock = engine.clock
+        self.app_zone: tzinfo | None = None
+        self._clock = scheduler.clock
+        self._writer = scheduler.writer
+        self._dispatcher = scheduler.dispatcher
+        self._reported_outage = 0.0
 
     def read(self, fn: Callable[[LedgerAPI], T]) -> T:
         """Ask the ledger, in its reading thread."""
-        journal = self.engine.journal
-        return journal.read(lambda db: fn(LedgerAPI(db, self.state, journal.me.id)))
+        return self._writer.read(lambda db: fn(LedgerAPI(db, self.state, self._writer.me.id)))
 
     def yielding(self, items: Iterable[T]) -> Iterator[T]:
-        """Go through many items, giving way to timers every few milliseconds."""
+        """Go through many items, giving way to the schedule every few milliseconds."""
         clock = self._clock
-        enough = clock.monotonic() + 0.003
+        yield_at = clock.monotonic() + _YIELD_EVERY_SECONDS
         for item in items:
             yield item
-            if clock.monotonic() > enough:
+            if clock.monotonic() > yield_at:
                 clock.sleep(0)
-                enough = clock.monotonic() + 0.003
+                yield_at = clock.monotonic() + _YIELD_EVERY_SECONDS
+
+    def held_worker(self) -> WorkerHandle | None:
+        """The worker that should take new runs, if it is held."""
+        worker = self._dispatcher.current
+        return worker if worker and worker.held_seconds() >= HELD_SECONDS else None
+
+    def probe_worker(self, timeout: float) -> None:
+        """Bring what is known of the worker up to date, unless it has been held for that long."""
+        if (worker := self._dispatcher.current) is not None:
+            worker.probe()
+            while worker.probing and worker.held_seconds() < timeout:
+                self._clock.sleep(0.0002 + worker.held_seconds() / 10)
+
+    def describe_hold(self) -> str | None:
+        if (worker := self.held_worker()) is None:
+            return None
+        span = format_duration(worker.held_seconds())
+        return f"the worker's loop has been held for {span} by {worker.describe_holder()}"
+
+    def report_no_worker(self, error: str) -> None:
+        """Alert once for each time that no worker takes runs."""
+        if self._reported_outage != (start := self._dispatcher.outage.start):
+            self._reported_outage = start
+            reason = f"a new one does not start: {error.strip().splitlines()[-1]}"
+            self.scheduler.events.emit(Event("worker_failed", None, reason))
+
+    def missing_tasks(self) -> list[str]:
+        if self._writer.error is None:
+            with suppress(LedgerError):
+                names = list(self.scheduler.specs)
+                return self.read(lambda ledger: ledger.missing_tasks(names))
+        return []
+
+    def sync(self) -> None:
+        """Take in what a command has just written to the ledger, such as a pause."""
+        self._writer.flush_and_wait()
 
     def status(self) -> Json:
-        engine, journal = self.engine, self.engine.journal
+        scheduler, writer, worker = self.scheduler, self._writer, self._dispatcher.current
         troubles: dict[str, str] = {}
-        paused, daemons, fault = list(journal.pauses), [journal.me], journal.fault
+        paused, daemons, error = list(writer.pauses), [writer.me], writer.error
+        self.probe_worker(HELD_SECONDS)
         try:
-            if fault is None:
-                troubles, paused, daemons = self._within(
-                    1.5, lambda r: (queries.troubles(r.db), list(r.pauses()), r.daemons())
-                )
-        except NexrunError as error:
-            fault = error
-        troubles = {name: kind for name, kind in troubles.items() if name in engine.accounts}
-        problems = [] if fault is None else [f"the ledger is down: {fault}"]
-        if not engine.scheduling:
-            problems.append("the daemon is stopping")
-        for kind in ("failing", "overdue"):
-            if names := [name for name, its in troubles.items() if its == kind]:
-                more = ", ..." if len(names) > 5 else ""
-                problems.append(
-                    f"{plural(len(names), 'task')} {kind}: {', '.join(names[:5])}{more}"
-                )
+            if error is None:
+                with Timeout(_LEDGER_TIMEOUT_SECONDS, LedgerError("it does not answer")):
+                    troubles, paused, daemons = self.read(
+                        lambda r: (queries.troubles(r.db), list(r.pauses()), r.daemons())
+                    )
+        except NexrunError as failure:
+            error = failure
+
+        troubles = {name: kind for name, kind in troubles.items() if name in scheduler.tasks}
+        problems = self._problems(error, troubles)
+        report = worker.report if worker else {}
         return {
             "state": "unhealthy" if problems else "healthy",
             "problems": [redact(problem) for problem in problems],
             "version": __version__,
-            "host": journal.me.host,
-            "worker_pid": os.getpid(),
-            "uptime": round(self._clock.wall() - journal.me.started) / 1000,
+            "host": writer.me.host,
+            "pid": writer.me.pid,
+            "worker_pid": worker and worker.pid,
+            "uptime": round(self._clock.wall() - writer.me.started) / 1000,
             "state_dir": str(self.state),
-            "ledger": journal.db.name,
-            "tasks": len(engine.accounts),
-            "running": len(engine.executor.runs),
-            "timers": timers.stats()["pending"],
-            "loop_lag_ms": round(engine.heartbeat.lag * 1000, 1),
-            "set_aside": len(guard.set_aside),
-            "troubles": dict(islice(troubles.items(), _MOST_LISTED)),
-            "paused": paused[:_MOST_LISTED],
+            "ledger": writer.db.name,
+            "tasks": len(scheduler.tasks),
+            "running": len(scheduler.executor.runs),
+            "timers": report.get("timers", 0),
+            "loop_lag_ms": round(worker.lag_seconds() * 1000, 1) if worker else 0.0,
+            "set_aside": report.get("abandoned", 0),
+            "held": self.holds(),
+            "troubles": dict(islice(troubles.items(), _MAX_LISTED)),
+            "paused": paused[:_MAX_LISTED],
             "daemons": [{"host": d.host, "pid": d.pid, "role": d.role} for d in daemons],
         }
+
+    def holds(self) -> list[Json]:
+        """Each worker that is held, those that have been replaced for it too."""
+        found = []
+        for worker in self._dispatcher.workers:
+            if (seconds := worker.held_seconds()) >= HELD_SECONDS:
+                run = worker.holder()
+                holder = {"run": run and run.id, "task": run and run.spec.name}
+                found.append({"worker_pid": worker.pid, "seconds": round(seconds, 1), **holder})
+        return found
 
     def added_tasks(self, known: list[str], after: int, count: int) -> list[Json]:
         """Rows for `schedule:list`, of the tasks that the asker did not find in the code.
 
         A name that only the asker knows comes back as `{"absent": name}`.
         """
-        if not (0 <= after < 2**48 and 0 < count <= _MOST_LISTED):
-            raise NexrunError(f"ask for 1 to {_MOST_LISTED:,} slots, after a time since 1970")
-        skip = set(known)
-        tasks = [
-            task for task in self.yielding(list(self.app.tasks.values())) if task.name not in skip
-        ]
-        standing = self.read(listing.standing) if tasks else listing.TaskStatuses(after)
-        absent = [{"absent": name} for name in self.yielding(known) if name not in self.app.tasks]
-        return [*self.yielding(listing.rows(tasks, standing, after, count)), *absent]
+        if not (0 <= after < 2**48 and 0 < count <= _MAX_LISTED):
+            raise NexrunError(f"ask for 1 to {_MAX_LISTED:,} slots, after a time since 1970")
+        skip, specs = set(known), self.scheduler.specs
+        added = [spec for spec in self.yielding(list(specs.values())) if spec.name not in skip]
+        statuses = self.read(listing.statuses) if added else listing.TaskStatuses(after)
+        absent = [{"absent": name} for name in self.yielding(known) if name not in specs]
+        return [*self.yielding(listing.rows(added, statuses, after, count)), *absent]
 
     def top(self) -> Json:
-        """The status with the runs that are going, the latest results and the next slots."""
+        """The status with the runs that are running, the latest results and the next slots."""
         status, now = self.status(), self._clock.wall()
         running, recent = self.read(lambda r: (r.running(), r.history(None, 15)))
-        coming = heapq.nsmallest(10, self.yielding(self.engine.scheduler.upcoming()))
+        coming = heapq.nsmallest(10, self.yielding(self.scheduler.claimer.upcoming()))
         return status | {
             "now": now,
             "going": [row._asdict() for row in running[-50:]],
@@ -133,33 +176,34 @@ class DaemonAPI:
         }
 
     def timers(self) -> Json:
-        shown = list(islice(timers.registry.queue.live, _MOST_LISTED))
-        return timers.stats() | {"timers": [timers.info(id) for id in sorted(shown)]}
+        found: Json = self._responsive_worker().request("timers", HELD_SECONDS + 1)
+        return found
 
     def name(self, given: str) -> str:
-        if given in self.app.tasks:
+        if given in self.scheduler.specs:
             return given
-        # Looking for a near miss among thousands of names would hold the loop.
+        # Looking for a near miss among thousands of names would delay the schedule.
         search = wrap_errors((NexrunError,), pick)
-        found = get_hub().threadpool.apply(search, (given, list(self.app.tasks), self.state))
+        found = get_hub().threadpool.apply(search, (given, list(self.scheduler.specs), self.state))
         if isinstance(found, NexrunError):
             raise found
         return str(found)
 
-    def start(self, task: str, when: str | None = None, follower: Send | None = None) -> Run:
+    def start(self, task: str, when: str | None = None, on_output: Send | None = None) -> Run:
         """Start a run by hand. `when` is what it sees as `scheduled_for`."""
         name = self.name(task)
-        if (account := self.engine.accounts.get(name)) is None:
+        if self.scheduler.draining:
+            raise Unavailable("the daemon is stopping, and starts nothing more")
+        if (found := self.scheduler.tasks.get(name)) is None:
             raise NexrunError(f"{quoted(name)} does not run in this environment; see NEXRUN_ENV")
         try:
             now = int(self._clock.wall())
-            slot = now if when is None else parse_relative(when, account.task.zone, now, past=True)
+            slot = now if when is None else parse_relative(when, found.spec.zone, now, past=True)
         except ValueError as error:
             raise NexrunError(f"--for: {error}") from None
-        run = Run(account, slot, self.engine.executor)
-        if follower is not None:
-            capture.output_of(run).followers += (follower,)
-        self.engine.run_by_hand(run)
+        run = Run(found, slot)
+        run.on_output = on_output
+        self.scheduler.run_manually(run)
         return run
 
     def run(self, send: Send, task: str, when: str | None = None) -> Json:
@@ -169,17 +213,19 @@ class DaemonAPI:
 
         def follow(stream: str, text: str) -> None:
             nonlocal size
-            if size <= _MOST_UNSENT:
+            if size <= _MAX_UNSENT_LEN:
                 size += len(text)
-                unsent.append((stream, text + _LOST if size > _MOST_UNSENT else text))
+                unsent.append((stream, text + _LOST if size > _MAX_UNSENT_LEN else text))
             if not waiter.woken:
                 waiter.wake()
 
         run = self.start(task, when, follow)
-        run.when_done += (lambda: waiter.wake(),)
+        run.on_finish += (lambda: waiter.wake(),)
         try:
             send("started", str(run.id))
-            while unsent or run.finished is None:
+            if run.spec.starts_in_worker and (hold := self.describe_hold()):
+                send("note", f"{hold}, so the run waits")
+            while unsent or run.result is None:
                 waiter.wait()
                 waiter = Waiter(self._clock)
                 while unsent:
@@ -187,17 +233,19 @@ class DaemonAPI:
                     size -= len(text)
                     send(stream, text)
         finally:
-            capture.output_of(run).followers = ()
-        self.engine.journal.settle()
+            run.on_output = None
+        self._writer.flush_and_wait()
         return {
             "id": run.id,
-            "task": run.task,
-            "scheduled_for": iso(run.slot, run.account.task.zone),
+            "task": run.spec.name,
+            "scheduled_for": iso(run.slot, run.spec.zone),
             "outcome": run.outcome,
             "reason": run.reason and redact(run.reason),
             "traceback": redact(run.traceback),
-            "seconds": (run.finished - run.started) / 1000 if run.started else None,
-            "exit_code": exit_code(run.outcome, run.error),
+            "seconds": (run.finished - run.started) / 1000
+            if run.started and run.finished
+            else None,
+            "exit_code": run.result.exit_code,
         }
 
     def pause(self, task: str | None, seconds: float | None = None, reason: str = "") -> str:
@@ -210,61 +258,58 @@ class DaemonAPI:
 
     def kill(self, target: str) -> list[Json]:
         """Cancel a run, or all of a task's, on whichever host; and wait to see them end."""
-        executor = self.engine.executor
-        if self.engine.journal.fault is None:
-            self.engine.journal.settle()
+        executor = self.scheduler.executor
+        if self._writer.error is None:
+            self._writer.flush_and_wait()
             ids = [row.id for row in self.read(lambda ledger: ledger.targets(target))]
         else:
-            ids = [run.id for run in executor.runs if target in (str(run.id), run.task)]
+            ids = [run.id for run in executor.runs if target in (str(run.id), run.spec.name)]
         mine = {id: run for id in ids if (run := executor.find(id)) is not None}
-        stacks = {id: guard.where(run) for id, run in mine.items()}
         for id in ids:
             executor.kill(id, KILLED)
 
         def look() -> list[Json]:
-            if self.engine.journal.fault is None:
+            if self._writer.error is None and min(ids, default=1) > 0:
                 return self.read(lambda ledger: ledger.after_kill(ids))
             return [
-                {"id": id, "task": run.task, "outcome": run.outcome} for id, run in mine.items()
+                {"id": id, "task": run.spec.name, "outcome": run.outcome, "stack": run.traceback}
+                for id, run in mine.items()
             ]
 
-        ended = await_end(self.state, look)
-        return [run | {"stack": stacks.get(run["id"]) or run.get("stack")} for run in ended]
+        return await_end(look)
 
     def command(self, send: Send, argv: list[str]) -> int:
-        """Run an `in_daemon=True` command, and return its exit code."""
-        if not argv or argv[0] not in self.app.in_daemon:
-            raise NexrunError(f"the daemon has no such command: {quoted(argv[:1])}; nexrun reload")
-        me = getcurrent()
+        """Run an `in_daemon=True` command in the worker, and return its exit code."""
+        worker = self._responsive_worker()
+        replies: Queue[Answer | CommandOutput] = Queue()
+        worker.ask("command", replies.put, argv)
+        while isinstance(reply := replies.get(), CommandOutput):
+            with suppress(OSError):  # it goes on if its terminal goes away
+                send(reply.stream, reply.text)
+            if reply.waits:
+                worker.link.send(MoreOutput(reply.request))
+        if reply.error is not None:
+            raise NexrunError(reply.error)
+        return int(reply.value)
 
-        def relay(stream: str, text: str) -> None:
-            if me in self.commands:  # a greenlet that it started may outlive it
-                with suppress(OSError):  # and it goes on if its terminal goes away
-                    send(stream, text)
+    def _problems(self, ledger_error: Exception | None, troubles: dict[str, str]) -> list[str]:
+        problems = [] if ledger_error is None else [f"the ledger is down: {ledger_error}"]
+        if self.scheduler.draining:
+            problems.append("the daemon is stopping")
+        elif self._dispatcher.current is None:
+            problems.append("the daemon's worker is being replaced")
+        if hold := self.describe_hold():
+            problems.append(hold)
+        for kind in ("failing", "overdue"):
+            if names := [name for name, its in troubles.items() if its == kind]:
+                some = ", ".join(names[:5]) + (", ..." if len(names) > 5 else "")
+                problems.append(f"{plural(len(names), 'task')} {kind}: {some}")
+        return problems
 
-        self.commands.add(me)
-        capture.relay.set(relay)
-        try:
-            invoke(self.app.commands, argv)
-        except click.ClickException as error:
-            error.show()
-            return error.exit_code
-        except click.Abort:
-            relay("stderr", "\nAborted: a command in the daemon has no stdin.\n")
-            return 1
-        except BaseException as error:
-            outcome, reason, traceback = verdict_on(error)
-            if reason and not (isinstance(error, SystemExit) and isinstance(error.code, int)):
-                relay("stderr", f"{traceback or reason}\n")
-            return exit_code(outcome, error)
-        finally:
-            self.commands.discard(me)
-        return 0
+    def _responsive_worker(self) -> WorkerHandle:
+        if (worker := self._dispatcher.current) is None or worker is self.held_worker():
+            raise Unavailable(self.describe_hold() or "the daemon's worker is being replaced")
+        return worker
 
     def _write(self, fn: Callable[[LedgerAPI], T]) -> T:
-        journal = self.engine.journal
-        return journal.write(lambda tx: fn(LedgerAPI(tx.db, self.state, journal.me.id)))
-
-    def _within(self, seconds: float, fn: Callable[[LedgerAPI], Any]) -> Any:
-        with Timeout(seconds, LedgerError("it does not answer")):
-            return self.read(fn)
+        return self._writer.write(lambda tx: fn(LedgerAPI(tx.db, self.state, self._writer.me.id)))

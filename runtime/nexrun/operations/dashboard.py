@@ -7,17 +7,17 @@ from datetime import tzinfo
 from itertools import chain
 from typing import NamedTuple, TypeVar
 
-from nexrun.errors import NexrunError
+from nexrun.errors import NexrunError, NotFound
 from nexrun.ledger import overview, queries
 from nexrun.ledger.database import LedgerError
-from nexrun.ledger.models import TROUBLES, Node, Pause, pause_of
+from nexrun.ledger.models import HEALTH, Node, Pause, pause_of
 from nexrun.ledger.queries import Details, RunRow
 from nexrun.operations import listing
 from nexrun.operations.daemon_api import DaemonAPI
-from nexrun.operations.ledger_api import Json, LedgerAPI, NotFound
+from nexrun.operations.ledger_api import Json, LedgerAPI
 from nexrun.operations.listing import TaskStatuses
 from nexrun.operations.why import why
-from nexrun.tasks.task import Task
+from nexrun.tasks.spec import TaskSpec
 from nexrun.text import quoted
 from nexrun.triggers.times import parse_relative
 from nexrun.triggers.zones import machine_zone
@@ -44,7 +44,7 @@ class RunSearch(NamedTuple):
 class TaskView(NamedTuple):
     """A task as it stands. `row` is its row in `schedule:list`; `recent` is newest first."""
 
-    task: Task
+    task: TaskSpec
     row: Json
     trouble: str | None
     pause: Pause | None
@@ -64,44 +64,47 @@ class TaskPage(NamedTuple):
 class Dashboard:
     def __init__(self, operations: DaemonAPI) -> None:
         self.operations = operations
-        self.zone: tzinfo = operations.app.timezone or machine_zone()
-        self._engine = operations.engine
+        self._scheduler = operations.scheduler
         self._task_health: tuple[Mapping[str, float], Mapping[str, str]] = ({}, {})
 
+    @property
+    def zone(self) -> tzinfo:
+        return self.operations.app_zone or machine_zone()
+
     def now(self) -> int:
-        return int(self._engine.clock.wall())
+        return int(self._scheduler.clock.wall())
 
     def health_problem(self) -> str | None:
         """What keeps the daemon from doing its job, in words that anyone may read."""
-        if self._engine.journal.fault is not None:
+        if self._scheduler.writer.error is not None:
             return "ledger down"
-        return None if self._engine.scheduling else "stopping"
+        return None if self._scheduler.scheduling else "stopping"
 
     def read(self, fn: Callable[[LedgerAPI], T]) -> T:
         """A ledger that is down is not asked: it may not answer, and it lacks the latest runs."""
-        if (fault := self._engine.journal.fault) is not None:
+        if (fault := self._scheduler.writer.error) is not None:
             raise LedgerError(str(fault))
         return self.operations.read(fn)
 
-    def defined(self, name: str) -> Task:
+    def defined(self, name: str) -> TaskSpec:
         """Only the exact name: looking for a near one among thousands would hold the loop."""
-        if (task := self.operations.app.tasks.get(name)) is None:
+        if (task := self.operations.scheduler.specs.get(name)) is None:
             raise NotFound(f"there is no task {quoted(name)}")
         return task
 
     def board(self, search: TaskSearch, size: int = 50) -> TaskPage:
         """A page of tasks: the worst trouble first, and otherwise in the order of the code."""
-        standing, words = self._standing(), search.words.casefold().split()
-        troubles, running, pauses = standing.troubles, standing.running, standing.pauses
+        statuses, words = self._statuses(), search.words.casefold().split()
+        troubles, running, pauses = statuses.troubles, statuses.running, statuses.pauses
         counts = dict.fromkeys(TASK_FILTERS, 0)
-        ranks: dict[str | None, list[Task]] = {kind: [] for kind in (*TROUBLES[::-1], None)}
-        for task in self.operations.yielding(list(self.operations.app.tasks.values())):
+        ranks: dict[str | None, list[TaskSpec]] = {kind: [] for kind in (*HEALTH[::-1], None)}
+        for task in self.operations.yielding(list(self.operations.scheduler.specs.values())):
             name = task.name
             if words:
                 text = f"{name} {task.policy.description}".casefold()
                 if not all(map(text.__contains__, words)):
                     continue
-            paused = bool(pauses and pause_of(pauses, name, standing.now))
+            paused = bool(pauses and pause_of(pauses, name, statuses.now))
             shown = False
             for kind, fits in zip(
                 TASK_FILTERS, (True, name in troubles, name in running, paused), strict=True
@@ -114,16 +117,16 @@ class Dashboard:
         tasks = list(chain(*ranks.values()))
         pages = max(1, -(-len(tasks) // size))
         page = min(search.page, pages)
-        entries = self._entries(tasks[(page - 1) * size : page * size], standing)
+        entries = self._entries(tasks[(page - 1) * size : page * size], statuses)
         return TaskPage(entries, counts, page, pages)
 
     def entry(self, name: str) -> TaskView | None:
         """None for a task that only the ledger knows: it was removed, or is another host's."""
-        if name not in self.operations.app.tasks and self.read(
+        if name not in self.operations.scheduler.specs and self.read(
             lambda ledger: queries.keys_of(ledger.db, name)
         ):
             return None
-        return self._entries([self.defined(name)], self._standing())[0]
+        return self._entries([self.defined(name)], self._statuses())[0]
 
     def why(self, name: str, at: str) -> Json:
         def ask(ledger: LedgerAPI) -> Json:
@@ -151,7 +154,7 @@ class Dashboard:
     def hosts(self) -> list[tuple[Node, int]]:
         """The living daemons of a fleet, each with the number of runs going on its host."""
         with suppress(LedgerError):
-            if self._engine.journal.db.shared:
+            if self._scheduler.writer.db.shared:
                 peers, running = self.read(
                     lambda r: (r.daemons(), overview.running(r.db, "host", r.now))
                 )
@@ -168,11 +171,11 @@ class Dashboard:
             )
         return self._task_health
 
-    def _standing(self) -> TaskStatuses:
+    def _statuses(self) -> TaskStatuses:
         """Without the ledger, what this daemon knows: enough to find a run and kill it."""
-        if self._engine.journal.fault is not None:
-            running = Counter(run.task for run in self._engine.executor.runs)
-            return TaskStatuses(self.now(), self._engine.journal.pauses, {}, running)
+        if self._scheduler.writer.error is not None:
+            running = Counter(run.spec.name for run in self._scheduler.executor.runs)
+            return TaskStatuses(self.now(), self._scheduler.writer.pauses, {}, running)
         return self.read(
             lambda r: TaskStatuses(
                 r.now,
@@ -182,23 +185,23 @@ class Dashboard:
             )
         )
 
-    def _entries(self, tasks: list[Task], standing: TaskStatuses) -> list[TaskView]:
+    def _entries(self, tasks: list[TaskSpec], statuses: TaskStatuses) -> list[TaskView]:
         names = [task.name for task in tasks]
-        recent = {} if self._engine.journal.fault else self.recent(names, _RECENT)
+        recent = {} if self._scheduler.writer.error else self.recent(names, _RECENT)
         last = {
             line.task: line
             for lines in recent.values()
             for line in reversed(lines)
             if line.outcome != "running"
         }
-        rows = listing.rows(tasks, standing._replace(last=last), standing.now, 1)
+        rows = listing.rows(tasks, statuses._replace(last=last), statuses.now, 1)
         return [
             TaskView(
                 task,
                 row,
-                standing.troubles.get(task.name),
-                pause_of(standing.pauses, task.name, standing.now),
-                standing.running.get(task.name, 0),
+                statuses.troubles.get(task.name),
+                pause_of(statuses.pauses, task.name, statuses.now),
+                statuses.running.get(task.name, 0),
                 recent.get(task.name, []),
             )
             for task, row in self.operations.yielding(zip(tasks, rows, strict=True))

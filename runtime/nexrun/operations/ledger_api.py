@@ -1,11 +1,11 @@
 """Answers that need only the ledger, so they are the same with or without a daemon."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from datetime import tzinfo
 from typing import Any
 
-from nexrun.errors import NexrunError
+from nexrun.errors import NexrunError, NotFound
 from nexrun.ledger import controls, nodes, queries
 from nexrun.ledger.database import Database
 from nexrun.ledger.models import EVERY_TASK, Node, Pause
@@ -18,8 +18,17 @@ from nexrun.triggers.zones import machine_zone, stored_zone
 Json = dict[str, Any]
 
 
-class NotFound(NexrunError):
-    """No such task or run."""
+_KILL_TIMEOUT_SECONDS = 5.5  # any run that can be ended has ended by then
+
+
+def await_end(look: Callable[[], list[Json]]) -> list[Json]:
+    """Return what `look` says of killed runs once they have all ended, or at last."""
+    deadline = time.monotonic() + _KILL_TIMEOUT_SECONDS
+    while True:
+        time.sleep(0.05)
+        runs = look()
+        if all(run["outcome"] != "running" for run in runs) or time.monotonic() > deadline:
+            return runs
 
 
 def pick(given: str, known: Iterable[str], where: object) -> str:
@@ -80,7 +89,7 @@ class LedgerAPI:
         listed = nodes.not_stopped(self.db)
         if not listed:
             return []
-        place, locks = nodes.place_of(self._state), self._state.locks
+        place, locks = nodes.lock_domain_of(self._state), self._state.locks
         return [
             peer
             for peer in listed
@@ -149,7 +158,7 @@ class LedgerAPI:
     def after_kill(self, ids: Iterable[int]) -> list[Json]:
         found = [self.logs(str(id)) for id in ids]
         for run in found:
-            run["stack"] = controls.stack_of_killed(self.db, run["id"]) or run["traceback"]
+            run["stack"] = run["traceback"]
         return found
 
     def pauses(self) -> dict[str, Pause]:
@@ -161,7 +170,7 @@ class LedgerAPI:
         until = None if seconds is None else self.now + round(seconds * 1000)
         order = Pause(task or EVERY_TASK, self.now, until, " ".join(reason.split())[:500])
         controls.pause(self.db, order)
-        return f"{task or 'Every task'} is {order.words(self.zone(task))}"
+        return f"{task or 'Every task'} is {order.describe(self.zone(task))}"
 
     def resume(self, task: str | None) -> str:
         was_paused = (task or EVERY_TASK) in self.pauses()

@@ -5,11 +5,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from typing import NamedTuple
 
-from nexrun.engine.settings import environment
+from nexrun.config import environment
 from nexrun.ledger import queries
 from nexrun.ledger.models import Pause, pause_of
 from nexrun.ledger.queries import RunRow
 from nexrun.operations.ledger_api import Json, LedgerAPI, row_as_json
+from nexrun.tasks.spec import TaskSpec
 from nexrun.tasks.task import Task
 from nexrun.triggers.describe import describe
 from nexrun.triggers.times import iso
@@ -24,27 +25,29 @@ class TaskStatuses(NamedTuple):
     running: Mapping[str, int] = {}
     last: Mapping[str, RunRow] = {}
 
-    def state(self, task: Task) -> str:
-        if not task.runs_in(environment()):
+    def state(self, task: Task | TaskSpec) -> str:
+        if not task.policy.runs_in(environment()):
             return "disabled"
         if self.pauses and pause_of(self.pauses, task.name, self.now):
             return "paused"
         return "running" if task.name in self.running else self.troubles.get(task.name, "active")
 
 
-def standing(ledger: LedgerAPI) -> TaskStatuses:
+def statuses(ledger: LedgerAPI) -> TaskStatuses:
     last = {line.task: line for line in reversed(queries.latest_of_each(ledger.db))}
     running = Counter(line.task for line in ledger.running())
     return TaskStatuses(ledger.now, ledger.pauses(), queries.troubles(ledger.db), running, last)
 
 
-def rows(tasks: Iterable[Task], standing: TaskStatuses, after: int, count: int) -> Iterator[Json]:
+def rows(
+    tasks: Iterable[Task | TaskSpec], statuses: TaskStatuses, after: int, count: int
+) -> Iterator[Json]:
     shared: dict[int, tuple[str, str, list[str | None]]] = {}
     for task in tasks:
         if (timing := shared.get(id(task.timing))) is None:
             slots = [iso(slot, task.zone) for slot in islice(task.trigger.slots(after), count)]
             timing = shared[id(task.timing)] = (describe(task.timing), str(task.zone), slots)
-        state, last = standing.state(task), standing.last.get(task.name)
+        state, last = statuses.state(task), statuses.last.get(task.name)
         if state == "active" and not timing[2] and task.timing.frequency.start is None:
             state = "finished"
         yield {

@@ -9,9 +9,9 @@ from nexrun.operations.dashboard import Dashboard, TaskPage, TaskView
 from nexrun.triggers.zones import DAY
 
 ROWS = 25
-_STEP = 30 * 60_000
+_STEP_MS = 30 * 60_000
 # Marks that are nearer than this would touch on any screen.
-_TOUCHING = 12 * 60_000
+_MIN_GAP_MS = 12 * 60_000
 # Later ones are drawn over earlier ones.
 _LAYERS = (
     *("older", "paused", "due", "succeeded", "skipped", "missed", "cancelled"),
@@ -32,7 +32,7 @@ class Segment(NamedTuple):
 def tracks(dashboard: Dashboard, board: TaskPage) -> Iterator[tuple[TaskView, list[Segment]]]:
     now = dashboard.now()
     past: dict[str, list[Segment]] = {entry.task.name: [] for entry in board.entries}
-    rows = dashboard.read(lambda ledger: overview.activity(ledger.db, past, now - DAY, _STEP))
+    rows = dashboard.read(lambda ledger: overview.activity(ledger.db, past, now - DAY, _STEP_MS))
     for name, start, end, outcome, slots, run in dashboard.operations.yielding(rows):
         end = now if outcome == "running" else int(end)
         start = max(start, now - DAY)
@@ -45,7 +45,7 @@ def _coming(entry: TaskView, now: int) -> Iterator[Segment]:
     task, after = entry.task, now
     pauses = {entry.pause.task: entry.pause} if entry.pause else {}
     while entry.row["next"] and (slot := task.trigger.after(after)) and slot <= now + DAY:
-        after = min(slot + _STEP - 1, now + DAY)
+        after = min(slot + _STEP_MS - 1, now + DAY)
         count = task.trigger.count(slot - 1, after)
         end = task.trigger.latest(slot, after) if 1 < count < 4 else after
         outcome = "paused" if pause_of(pauses, task.name, slot) else "due"
@@ -56,7 +56,7 @@ def _merged(marks: Iterable[Segment]) -> list[Segment]:
     merged: list[Segment] = []
     for mark in sorted(marks, key=lambda mark: (_LAYERS.index(mark.outcome), mark.start)):
         last = merged[-1] if merged else None
-        if last and last.outcome == mark.outcome and mark.start - last.end <= _TOUCHING:
+        if last and last.outcome == mark.outcome and mark.start - last.end <= _MIN_GAP_MS:
             end, slots = max(last.end, mark.end), last.slots + mark.slots
             merged[-1] = mark._replace(start=last.start, end=end, slots=slots)
         else:

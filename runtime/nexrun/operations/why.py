@@ -16,7 +16,7 @@ def why(ledger: LedgerAPI, task: str, at: int | None = None) -> Json:
     db, zone, now = ledger.db, ledger.zone(task), ledger.now
     notes = []
     if pause := pause_of(ledger.pauses(), task, now):
-        notes.append(f"It is {pause.words(zone)}.")
+        notes.append(f"It is {pause.describe(zone)}.")
     if not any(peer.role == "serve" for peer in ledger.daemons()):
         last = queries.last_served(db)
         since = "" if last is None else f" since {moment_text(last // 1000 * 1000, zone, now)}"

@@ -1,1 +1,1 @@
-"""What nexrun needs of the operating system. Nothing here imports gevent."""
+"""What nexrun needs of the operating system and the interpreter."""

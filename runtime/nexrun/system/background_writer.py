@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from nexrun.system.threads import Empty, SimpleQueue, original, start_thread
 
-_MOST_WAITING = 8 * 1024 * 1024
+_MAX_QUEUED_BYTES = 8 * 1024 * 1024
 
 
 class BackgroundWriter:
@@ -26,7 +26,7 @@ class BackgroundWriter:
     def write(self, data: bytes) -> bool:
         if self._queue is None:
             self._write(data)
-        elif self._taken - self._written > _MOST_WAITING:
+        elif self._taken - self._written > _MAX_QUEUED_BYTES:
             self.dropped += 1
             return False
         else:

@@ -1,4 +1,4 @@
-"""Control messages: lines of JSON over Unix sockets in the state folder."""
+"""Control messages: lines of JSON over a Unix socket in the state folder."""
 
 import json
 import os
@@ -13,7 +13,6 @@ from nexrun.system.state import StateFolder
 Message = dict[str, Any]
 
 CONTROL = "control.sock"
-SUPERVISOR = "supervisor.sock"
 MAX_REQUEST_BYTES = 16 * 1024 * 1024
 
 

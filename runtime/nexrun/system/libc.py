@@ -3,14 +3,12 @@
 import ctypes
 import os
 import signal
-import sys
 import time
 
-LINUX = sys.platform == "linux"
 # PyDLL keeps the GIL: these calls return at once, and getting it back could take a while.
 _libc = ctypes.PyDLL(None, use_errno=True)
 _Timespecs = ctypes.c_long * 4  # an interval, then a first expiry
-_ABSOLUTE = 1
+_ABSOLUTE = _PROCESS_SHARED = 1
 _PR_SET_CHILD_SUBREAPER = 36
 
 
@@ -22,6 +20,10 @@ def _checked(result: int) -> int:
     if result < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return result
+
+
+def _library(function: str, before_glibc_2_34: str) -> ctypes.PyDLL:
+    return ctypes.PyDLL(None if hasattr(_libc, function) else before_glibc_2_34)
 
 
 class TimerFile:
@@ -37,28 +39,39 @@ class TimerFile:
 
 
 class SignalTimer:
-    """Sends `number` once after a delay. On Linux a job's own `alarm` cannot disarm it."""
-
-    number = signal.SIGRTMIN + 5 if LINUX else signal.SIGALRM
+    """Sends `number` once after a delay. A job's own `alarm` cannot disarm it."""
 
     def __init__(self) -> None:
+        self.number = signal.SIGRTMIN + 5
         self._id = ctypes.c_void_p()
         self._times = _Timespecs()
-        if LINUX:
-            self._calls = _libc if hasattr(_libc, "timer_create") else ctypes.PyDLL("librt.so.1")
-            event = ctypes.byref(_SignalEvent(None, self.number))
-            _checked(self._calls.timer_create(time.CLOCK_MONOTONIC, event, ctypes.byref(self._id)))
+        self._calls = _library("timer_create", "librt.so.1")
+        event = ctypes.byref(_SignalEvent(None, self.number))
+        _checked(self._calls.timer_create(time.CLOCK_MONOTONIC, event, ctypes.byref(self._id)))
 
     def set(self, seconds: float) -> None:
         """Zero disarms it."""
-        if LINUX:
-            self._times[2], self._times[3] = divmod(int(seconds * 1e9), 1_000_000_000)
-            self._calls.timer_settime(self._id, 0, self._times, None)
-        else:
-            signal.setitimer(signal.ITIMER_REAL, seconds)
+        self._times[2], self._times[3] = divmod(int(seconds * 1e9), 1_000_000_000)
+        self._calls.timer_settime(self._id, 0, self._times, None)
+
+
+class SpinLocks:
+    """An array of `pthread_spinlock_t`, for the atomic test-and-set that Python lacks.
+
+    Nothing ever spins on one, and it is unlocked by storing `unlocked` in it.
+    """
+
+    def __init__(self, memory: memoryview) -> None:
+        calls = _library("pthread_spin_trylock", "libpthread.so.0")
+        calls.pthread_spin_init(ctypes.byref(sample := ctypes.c_int()), _PROCESS_SHARED)
+        self.unlocked = sample.value
+        self._first = ctypes.c_int.from_buffer(memory)
+        self._try = calls.pthread_spin_trylock
+
+    def try_lock(self, index: int) -> bool:
+        return not self._try(ctypes.byref(self._first, 4 * index))
 
 
 def adopt_orphans() -> None:
     """Become the parent of descendants that lose theirs, as PID 1 does."""
-    if LINUX:
-        _checked(_libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0))
+    _checked(_libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0))

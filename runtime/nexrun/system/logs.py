@@ -3,11 +3,10 @@
 import json
 import os
 import time
-from collections.abc import Callable
-from functools import cached_property, lru_cache
-from typing import Any
+from collections.abc import Callable, Mapping
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
 
-from nexrun.errors import NexrunError
 from nexrun.system.background_writer import BackgroundWriter
 from nexrun.text import join_words, printable, quoted, redact
 
@@ -18,19 +17,26 @@ _SCALARS = (int, float, bool, type(None))
 _encode = json.JSONEncoder(default=repr, skipkeys=True).encode
 
 
+class LogSettings(NamedTuple):
+    level: int
+    as_json: bool
+
+
 class Log:
     def __init__(self) -> None:
         self.level = LEVELS["info"]
         self.writer = BackgroundWriter(2)
-        style = os.environ.get("NEXRUN_LOG_FORMAT", "").strip().lower()
-        self.as_json = style != "text" if style else not os.isatty(2)
+        self.as_json = wants_json()
+        self.send: Callable[[bytes], object] = self.write_line
+        """Where finished lines go. A worker sends them to its scheduler."""
         self._reported = 0
 
-    def set_level(self, name: str) -> None:
-        word = name.strip().lower()
-        if (level := LEVELS.get("warning" if word == "warn" else word)) is None:
-            raise NexrunError(f"the log level is {join_words(LEVELS, 'or')}, not {quoted(name)}")
-        self.level = level
+    @property
+    def settings(self) -> LogSettings:
+        return LogSettings(self.level, self.as_json)
+
+    def configure(self, settings: LogSettings) -> None:
+        self.level, self.as_json = settings
 
     def info(self, event: str, **fields: Any) -> None:
         self.write("info", event, fields)
@@ -42,13 +48,16 @@ class Log:
         self.write("error", event, fields)
 
     def write(self, level: str, event: str, fields: Fields) -> None:
-        if LEVELS[level] < self.level:
-            return
-        if self._put(level, event, fields) and self.writer.dropped > self._reported:
-            lost, self._reported = self.writer.dropped - self._reported, self.writer.dropped
-            self._put("warning", "log lines were dropped: nobody read them", {"count": lost})
+        if LEVELS[level] >= self.level:
+            self.send(self._line(level, event, fields))
 
-    def _put(self, level: str, event: str, fields: Fields) -> bool:
+    def write_line(self, line: bytes) -> None:
+        if self.writer.write(line) and self.writer.dropped > self._reported:
+            lost, self._reported = self.writer.dropped - self._reported, self.writer.dropped
+            event = "log lines were dropped: nobody read them"
+            self.writer.write(self._line("warning", event, {"count": lost}))
+
+    def _line(self, level: str, event: str, fields: Fields) -> bytes:
         second, ms = divmod(time.time_ns() // 1_000_000, 1000)
         whole = {"level": level, "event": event, **fields}
         for key, value in whole.items():
@@ -56,14 +65,23 @@ class Log:
                 whole[key] = redact(value) if "=" in value or "://" in value else value
             elif type(value) not in _SCALARS:
                 whole[key] = _plain(value)
-        line = self._render(second, ms, whole)
-        return self.writer.write(f"{line}\n".encode(errors="backslashreplace"))
-
-    @cached_property
-    def _render(self) -> Callable[[int, int, Fields], str]:
-        return _as_json if self.as_json else _for_people()
+        line = (_as_json if self.as_json else _for_people())(second, ms, whole)
+        return f"{line}\n".encode(errors="backslashreplace")
 
 
+def parse_level(name: str) -> int:
+    word = name.strip().lower()
+    if (level := LEVELS.get("warning" if word == "warn" else word)) is None:
+        raise ValueError(f"the log level is {join_words(LEVELS, 'or')}, not {quoted(name)}")
+    return level
+
+
+def wants_json(variables: Mapping[str, str] = os.environ) -> bool:
+    style = variables.get("NEXRUN_LOG_FORMAT", "").strip().lower()
+    return style != "text" if style else not os.isatty(2)
+
+
+@cache
 def _for_people() -> Callable[[int, int, Fields], str]:
     from structlog.dev import ConsoleRenderer
 
@@ -99,3 +117,4 @@ def _utc(second: int) -> str:
 
 
 log = Log()
+os.register_at_fork(after_in_child=lambda: setattr(log, "send", log.write_line))

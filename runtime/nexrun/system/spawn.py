@@ -3,15 +3,16 @@
 import fcntl
 import os
 import signal
+import sys
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from importlib.util import module_from_spec, spec_from_file_location
-from tempfile import TemporaryFile
 from types import ModuleType, SimpleNamespace
-from typing import IO, Any
+from typing import Any
 
-from nexrun.system.libc import LINUX
 from nexrun.system.threads import original
+from nexrun.version import __version__
 
 
 @cache
@@ -29,10 +30,14 @@ def _subprocess() -> ModuleType:
 
 
 class ProcessGroup:
-    """A program in a session of its own. The caller reaps it. Options are those of `Popen`."""
+    """A program in a session of its own. Options are those of `Popen`. Call `watch_exit` next."""
 
     def __init__(self, argv: tuple[str, ...], **options: Any) -> None:
-        self._lifeline = os.pipe()
+        from gevent import get_hub
+
+        get_hub().loop.install_sigchld()  # or a quick child's end would go unseen
+        self._lifeline = list(os.pipe())
+        _lifelines.update(self._lifeline)
         try:
             process = _subprocess().Popen(argv, start_new_session=True, **options)
         except BaseException:
@@ -40,12 +45,11 @@ class ProcessGroup:
             raise
         process.returncode = 0  # so that Popen never waits for it
         self.pid: int = process.pid
-        if LINUX:
-            # When either end closes, as at our death, the kernel signals the other's owner.
-            for end in self._lifeline:
-                fcntl.fcntl(end, fcntl.F_SETOWN, -self.pid)
-                fcntl.fcntl(end, fcntl.F_SETSIG, signal.SIGKILL)
-                fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)
+        # When either end closes, as at our death, the kernel signals the other's owner.
+        for end in self._lifeline:
+            fcntl.fcntl(end, fcntl.F_SETOWN, -self.pid)
+            fcntl.fcntl(end, fcntl.F_SETSIG, signal.SIGKILL)
+            fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)
 
     def signal(self, number: int) -> bool:
         """Whether any process of the group was left to receive it."""
@@ -60,15 +64,47 @@ class ProcessGroup:
         self._cut()
 
     def _cut(self) -> None:
-        for end in self._lifeline:
-            os.close(end)
+        while self._lifeline:
+            if (end := self._lifeline.pop()) in _lifelines:
+                _lifelines.remove(end)
+                os.close(end)
 
 
-def memory_file() -> IO[bytes]:
-    """A nameless file to hand to a child. On Linux it needs no disk, which may be full."""
-    if LINUX:
-        return open(os.memfd_create("nexrun"), "r+b")
-    return TemporaryFile()
+def worker_command(role: str, *fds: int) -> tuple[str, ...]:
+    """How a process with the app's code is started."""
+    return (sys.executable, "-P", "-u", "-m", "nexrun.worker", __version__, role, *map(str, fds))
+
+
+def watch_exit(pid: int, on_exit: Callable[[int], object]) -> None:
+    """Have gevent's hub reap a child that was just started. A signal's exit code is negative."""
+    from gevent import get_hub
+
+    loop: Any = get_hub().loop
+    watcher = loop.child(pid, ref=True)
+
+    def ended() -> None:
+        status = watcher.rstatus
+        watcher.close()
+        on_exit(os.waitstatus_to_exitcode(status))
+
+    watcher.start(ended)
+
+
+def _close_lifelines_in_child() -> None:
+    """A fork's copies would keep the groups alive after our death."""
+    while _lifelines:
+        original("os", "close")(_lifelines.pop())
+
+
+_lifelines: set[int] = set()
+os.register_at_fork(after_in_child=_close_lifelines_in_child)
+
+
+def memory_file(content: bytes = b"") -> int:
+    """A nameless file to hand to a child. It needs no disk, which may be full."""
+    fd = os.memfd_create("nexrun")
+    os.pwrite(fd, content, 0)
+    return fd
 
 
 def kill_children() -> None:
@@ -85,7 +121,7 @@ def kill_children() -> None:
 
 
 def exit_text(code: int) -> str:
-    """In words, an exit code, which is negative for a signal."""
+    """Describe an exit code, which is negative for a signal."""
     if code >= 0:
         return f"exit code {code}"
     name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")

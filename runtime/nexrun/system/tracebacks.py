@@ -9,7 +9,7 @@ from nexrun.text import shorten
 
 PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _GEVENT = f"{os.sep}gevent{os.sep}"
-_LONGEST = 32_000
+_MAX_LEN = 32_000
 
 
 def summary(error: BaseException) -> str:
@@ -32,8 +32,8 @@ def full_text(error: BaseException, users_only: bool = False) -> str:
         text = "".join(report.format())
     except BaseException:
         text = summary(error)
-    half = _LONGEST // 2
-    return text.rstrip() if len(text) <= _LONGEST else f"{text[:half]}\n...\n{text[-half:]}"
+    half = _MAX_LEN // 2
+    return text.rstrip() if len(text) <= _MAX_LEN else f"{text[:half]}\n...\n{text[-half:]}"
 
 
 def stack_text(frame: FrameType | None) -> str:

@@ -14,7 +14,7 @@ from nexrun.errors import ScheduleError
 from nexrun.tasks.naming import name_of_callable, name_of_text, parse_name
 from nexrun.tasks.options import TaskOptions
 from nexrun.tasks.signatures import check_callable, signature_error
-from nexrun.tasks.task import Lock, Policy, SourceLocation, Task, raise_all
+from nexrun.tasks.task import Hooks, Lock, Policy, SourceLocation, Task, raise_all
 from nexrun.tasks.usage_errors import explain, nearest_method, place_of
 from nexrun.tasks.work import Call, Command, Job, Shell, Work
 from nexrun.text import join_words, quoted
@@ -24,7 +24,7 @@ from nexrun.triggers.zones import END, machine_zone, to_datetime, to_instant
 Path = str | os.PathLike[str]
 # A function and its arguments: most tasks never need their default name, and a closure is large.
 _Naming = tuple[Callable[..., str], *tuple[object, ...]]
-_PLAIN = Policy()
+_PLAIN, _NO_HOOKS = Policy(), Hooks()
 _NO_KEYWORDS: Mapping[str, Any] = {}
 
 
@@ -71,7 +71,7 @@ class TaskBuilder(TaskOptions):
         while group is not None:
             options = group._options | options
             for word, values in group._added.items():
-                adds_up = word in Policy._fields
+                adds_up = word in Policy._fields or word in Hooks._fields
                 added[word] = values + added.get(word, ()) if adds_up else added.get(word, values)
             problem, group = problem or group._error, group._group
         given = options.pop("name", None)
@@ -86,8 +86,12 @@ class TaskBuilder(TaskOptions):
             added["locks"] = _each_once(added["locks"])
         if "pings" in added:
             added["pings"] = tuple(sorted(set(added["pings"])))
+        functions = added and {kind: added.pop(kind) for kind in Hooks._fields if kind in added}
+        hooks = Hooks(**functions) if functions else _NO_HOOKS
         policy = Policy(**options, **added) if options or added else _PLAIN
-        return Task(name, self._work, timing, trigger, policy, self._origin, given is not None)
+        return Task(
+            name, self._work, timing, trigger, policy, hooks, self._origin, given is not None
+        )
 
     def _timing(self, name: str, options: dict[str, Any], added: dict[str, Any]) -> Timing:
         """Takes the words about time out of the notes, which leaves those of the policy."""

@@ -26,7 +26,7 @@ from nexrun.triggers.trigger import AtStart
 
 Day = int | str
 _QUARTERS = (1, 4, 7, 10)
-_MOST_VALUES = 10_000
+_MAX_VALUES = 10_000
 
 
 class FrequencyOptions(BuilderBase):
@@ -169,11 +169,11 @@ def flatten(values: Iterable[object]) -> list[object]:
     flat: list[object] = []
     for value in values:
         if not isinstance(value, str | bytes) and isinstance(value, Iterable):
-            flat += islice(value, _MOST_VALUES + 1)
+            flat += islice(value, _MAX_VALUES + 1)
         else:
             flat.append(value)
-    if len(flat) > _MOST_VALUES:
-        raise ValueError(f"a list may hold at most {_MOST_VALUES:,} values; shorten it")
+    if len(flat) > _MAX_VALUES:
+        raise ValueError(f"a list may hold at most {_MAX_VALUES:,} values; shorten it")
     if not flat:
         raise ValueError("an empty list chooses nothing; give at least one value")
     return flat
@@ -190,50 +190,52 @@ def _every(duration: object) -> Frequency:
 
 
 @lru_cache(maxsize=1024)
-def _interval(word: str, seconds: float) -> Frequency:
+def _interval(method: str, seconds: float) -> Frequency:
     english = f"Every {duration_in_words(seconds).removeprefix('1 ')}"
-    return Frequency(word, english, fixed=False, period=round(seconds * 1000))
+    return Frequency(method, english, fixed=False, period=round(seconds * 1000))
 
 
 @cache
-def _minutes(word: str, step: int) -> Frequency:
+def _minutes(method: str, step: int) -> Frequency:
     english = f"Every {duration_in_words(step * 60).removeprefix('1 ')}"
     times = times_of(tuple(range(0, 60, step)), expand(HOUR, "*"))
-    return Frequency(word, english, times=times, fixed=False)
+    return Frequency(method, english, times=times, fixed=False)
 
 
-def _hours(word: str, unit: str, hours: str, *given: object) -> Frequency:
+def _hours(method: str, unit: str, hours: str, *given: object) -> Frequency:
     minutes = tuple(sorted({MINUTE.value(minute) for minute in flatten(given)}))
     past = "" if minutes == (0,) else f" at {join_words(f':{minute:02}' for minute in minutes)}"
     times = times_of(minutes, expand(HOUR, hours))
-    return Frequency(word, f"Every {unit}{past}", times=times, fixed=False)
+    return Frequency(method, f"Every {unit}{past}", times=times, fixed=False)
 
 
-def _daily(word: str, *times: object) -> Frequency:
-    return Frequency(word, "Every day", times=tuple(sorted(set(map(parse_time, flatten(times))))))
+def _daily(method: str, *times: object) -> Frequency:
+    return Frequency(method, "Every day", times=tuple(sorted(set(map(parse_time, flatten(times))))))
 
 
-def _on(word: str, english: str, days: Days, time: object) -> Frequency:
-    return Frequency(word, english, days, None if time is None else (parse_time(time),))
+def _on(method: str, english: str, days: Days, time: object) -> Frequency:
+    return Frequency(method, english, days, None if time is None else (parse_time(time),))
 
 
-def _weekly(word: str, day: object, time: object) -> Frequency:
+def _weekly(method: str, day: object, time: object) -> Frequency:
     weekdays = parse_weekdays(day)
-    return _on(word, f"Every {weekday_names(weekdays)}", (DayRule(weekdays=weekdays),), time)
+    return _on(method, f"Every {weekday_names(weekdays)}", (DayRule(weekdays=weekdays),), time)
 
 
-def _monthly(word: str, unit: str, months: tuple[int, ...], time: object, *on: object) -> Frequency:
+def _monthly(
+    method: str, unit: str, months: tuple[int, ...], time: object, *on: object
+) -> Frequency:
     dates = sorted({DATE.value(date) for date in flatten(on)})
     english = f"On day {join_words(map(str, dates))} of every {unit}"
-    return _on(word, english, on_dates(dates, months), time)
+    return _on(method, english, on_dates(dates, months), time)
 
 
-def _yearly(word: str, month: object, day: object, time: object) -> Frequency:
+def _yearly(method: str, month: object, day: object, time: object) -> Frequency:
     number, date = MONTH.value(month), DATE.value(day)
     named = f"{date} {MONTHS[number - 1]}"
     if not exists(number, date):
         raise ValueError(f"there is no {named}; choose a day that the month has")
-    return _on(word, f"Every year on {named}", on_dates([date], (number,)), time)
+    return _on(method, f"Every year on {named}", on_dates([date], (number,)), time)
 
 
 def cron_frequency(expression: object) -> Frequency:

@@ -10,8 +10,8 @@ from zlib import crc32
 
 from nexrun.text import URL_PASSWORD, printable, quoted, redact, shorten
 
-_LONGEST = 200
-_READABLE = 80
+_MAX_NAME_LEN = 200
+_MAX_SHOWN_LEN = 80
 _UNSTORABLE = re.compile("[\0\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _SECRET = r"(?:pass(?:word|wd|phrase)?|pwd|token|secret|api[_-]?key|access[_-]?key)"
 _VALUE = r"""(?:"[^"]*"|'[^']*'|[^\s"'&;|)]+)"""
@@ -29,10 +29,9 @@ _PASSWORD = re.compile(rf"({'|'.join(_LEADS)}){_VALUE}|{URL_PASSWORD.pattern}")
 
 def parse_name(value: object) -> str:
     name = value.strip() if isinstance(value, str) else ""
-    if not 0 < len(name) <= _LONGEST or _UNSTORABLE.search(name):
-        raise ValueError(
-            f"{quoted(value)} is not a name: give text of 1 to {_LONGEST} characters, without NUL"
-        )
+    if not 0 < len(name) <= _MAX_NAME_LEN or _UNSTORABLE.search(name):
+        rule = f"give text of 1 to {_MAX_NAME_LEN} characters, without NUL"
+        raise ValueError(f"{quoted(value)} is not a name: {rule}")
     if name.isdigit() or name == "*":
         raise ValueError(f"the name {name!r} would be taken for a run id or for all; add a word")
     return name
@@ -45,7 +44,7 @@ def without_passwords(command: str) -> str:
 def name_of_text(text: str) -> str:
     """A command line or source as a name. A checksum stands for long tokens and what is cut."""
     text = without_passwords(text)  # first, since a checksum would give a short one away
-    shown = shorten(printable(redact(text)), _READABLE)
+    shown = shorten(printable(redact(text)), _MAX_SHOWN_LEN)
     if shown == text:
         return text
     return f"{shown} [{crc32(text.encode(errors='replace')):08x}]"

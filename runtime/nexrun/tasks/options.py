@@ -8,9 +8,9 @@ from urllib.parse import urlsplit
 from nexrun.tasks.frequencies import Day, FrequencyOptions, flatten, parse_weekdays
 from nexrun.tasks.naming import parse_name
 from nexrun.tasks.signatures import check_callable, signature_error
-from nexrun.tasks.task import Filter, Hook, Lock, Overlap, Retry
+from nexrun.tasks.task import Filter, Hook, Lock, Overlap, Retry, type_name
 from nexrun.text import did_you_mean, join_words, quoted
-from nexrun.triggers.durations import Duration, parse_duration
+from nexrun.triggers.durations import Duration, parse_duration, parse_timeout
 from nexrun.triggers.times import Moment, Time, parse_moment, parse_time
 from nexrun.triggers.zones import parse_zone
 
@@ -106,7 +106,7 @@ class TaskOptions(FrequencyOptions):
 
     def lock(self, name: str, wait: Duration | None = None) -> Self:
         """Never run beside another holder of this lock. Skip the slot after `wait`, or at once."""
-        return self._add("locks", lambda: Lock(parse_name(name), _duration_or_zero(wait or 0)))
+        return self._add("locks", lambda: Lock(parse_name(name), parse_timeout(wait or 0)))
 
     def retry(
         self, times: int, backoff: Duration = 1, on: Errors = BaseException, cap: Duration = "10m"
@@ -116,7 +116,7 @@ class TaskOptions(FrequencyOptions):
 
     def catch_up(self, window: Duration, every: bool = False) -> Self:
         """After downtime run the latest slot within `window` or, with `every`, each of them."""
-        return self._set("catch_up", _duration_or_zero, window)._set("catch_up_every", bool, every)
+        return self._set("catch_up", parse_timeout, window)._set("catch_up_every", bool, every)
 
     def isolated(self) -> Self:
         """Run in a fresh process: on another core, and killed for certain at the deadline."""
@@ -175,10 +175,6 @@ def parse_http_url(url: object) -> str:
     raise ValueError("the monitor's URL must be complete, and start with http:// or https://")
 
 
-def _duration_or_zero(value: object) -> float:
-    return 0.0 if str(value) in ("0", "0.0", "0s", "0:00:00") else parse_duration(value)
-
-
 def _days(days: object) -> float:
     if isinstance(days, bool) or not isinstance(days, int | float) or not 0 < days <= 36500:
         raise ValueError(f"keep(days=) takes a number above 0, up to 36500, not {quoted(days)}")
@@ -208,9 +204,9 @@ def _retry(times: object, backoff: object, on: object, cap: object) -> Retry:
     kinds = [kind for kind in errors if isinstance(kind, type) and issubclass(kind, BaseException)]
     if kinds != errors:
         raise ValueError(f"retry(on=) takes exception classes, not {quoted(on)}")
-    first = _duration_or_zero(backoff)
+    first = parse_timeout(backoff)
     longest = max(first, parse_duration(cap))
-    return Retry(whole_number("retry()", times, 0), first, longest, tuple(kinds))
+    return Retry(whole_number("retry()", times, 0), first, longest, tuple(map(type_name, kinds)))
 
 
 def _hook(fn: Callback) -> Hook:

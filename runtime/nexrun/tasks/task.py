@@ -1,4 +1,4 @@
-"""A task: the finished, unchanging definition that a chain of words builds."""
+"""A task: the finished, unchanging definition that the builder makes."""
 
 import random
 from collections.abc import Callable
@@ -6,12 +6,12 @@ from datetime import tzinfo
 from typing import Literal, NamedTuple
 
 from nexrun.errors import ScheduleError
-from nexrun.tasks.work import Shell, Work
+from nexrun.tasks.work import Work
 from nexrun.triggers.timing import Timing
 from nexrun.triggers.trigger import Trigger
 
 Overlap = Literal["skip", "queue", "replace"]
-_MOST_MISTAKES = 200
+_MAX_ERRORS = 200
 
 
 class Hook(NamedTuple):
@@ -35,7 +35,8 @@ class Retry(NamedTuple):
     times: int
     backoff: float
     cap: float
-    on: tuple[type[BaseException], ...]
+    on: tuple[str, ...]
+    """The names of exception classes, since the scheduler never imports them."""
 
     def delay(self, failed_attempts: int) -> float:
         """Doubles up to the cap; jitter takes off up to a quarter, so herds break up."""
@@ -44,7 +45,7 @@ class Retry(NamedTuple):
 
 
 class Policy(NamedTuple):
-    """How a task runs: the "how" words."""
+    """How a task runs. It is plain data, which the scheduler has too."""
 
     description: str = ""
     timeout: float | None = None
@@ -59,13 +60,30 @@ class Policy(NamedTuple):
     keep_runs: int = 1000
     keep_days: float = 30
     environments: tuple[str, ...] = ()
-    filters: tuple[Filter, ...] = ()
-    before: tuple[Hook, ...] = ()
-    after: tuple[Hook, ...] = ()
-    on_success: tuple[Hook, ...] = ()
-    on_failure: tuple[Hook, ...] = ()
     pings: tuple[str, ...] = ()
     expect_success: float | None = None
+
+    def runs_in(self, environment: str) -> bool:
+        return not self.environments or environment.lower() in self.environments
+
+
+class Hooks(NamedTuple):
+    """A task's functions beside its work. They stay in the worker."""
+
+    filters: tuple[Filter, ...] = ()
+    before: tuple[Hook, ...] = ()
+    on_success: tuple[Hook, ...] = ()
+    on_failure: tuple[Hook, ...] = ()
+    after: tuple[Hook, ...] = ()
+
+
+LAST_HOOKS = {
+    "succeeded": ("on_success", "after"),
+    "failed": ("on_failure", "after"),
+    "timed_out": ("on_failure", "after"),
+    "cancelled": ("after",),
+}
+"""The kinds of hook that are called, in order, when a run that has started ends so."""
 
 
 class SourceLocation(NamedTuple):
@@ -85,6 +103,7 @@ class Task(NamedTuple):
     timing: Timing
     trigger: Trigger
     policy: Policy
+    hooks: Hooks
     origin: SourceLocation
     named: bool
 
@@ -92,21 +111,18 @@ class Task(NamedTuple):
     def zone(self) -> tzinfo:
         return self.timing.zone
 
-    @property
-    def needs_process(self) -> bool:
-        return self.policy.isolated or type(self.work) is Shell
-
-    def runs_in(self, environment: str) -> bool:
-        return not self.policy.environments or environment.lower() in self.policy.environments
-
     def error(self, problem: object) -> ScheduleError:
         return self.origin.error(self.name, problem)
 
 
+def type_name(kind: type) -> str:
+    return f"{kind.__module__}.{kind.__qualname__}"
+
+
 def raise_all(errors: list[str]) -> None:
     """Raise one error with a line for each mistake, if there are any."""
-    if len(errors) > _MOST_MISTAKES + 1:
-        more = f"... and {len(errors) - _MOST_MISTAKES:,} more"
-        errors = [*errors[:_MOST_MISTAKES], more]
+    if len(errors) > _MAX_ERRORS + 1:
+        more = f"... and {len(errors) - _MAX_ERRORS:,} more"
+        errors = [*errors[:_MAX_ERRORS], more]
     if errors:
         raise ScheduleError("\n".join(errors))

@@ -1,4 +1,4 @@
-"""Testing a schedule without waiting: the real engine, on a virtual clock."""
+"""Testing a schedule without waiting: the real scheduler and worker, on a virtual clock."""
 
 from nexrun.testing.simulation import SimulatedRun, Simulation, simulate
 

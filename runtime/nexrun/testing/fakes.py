@@ -1,68 +1,129 @@
-"""The parts that a simulation swaps: what a run does, when the ledger is written, and timers."""
+"""The parts that a simulation swaps: the channel, what a run does, the writer, and timers."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import Context
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from greenlet import getcurrent, greenlet
 
-from nexrun.engine.executor import Executor
-from nexrun.ledger.batch import Batch
-from nexrun.ledger.journal import Journal
-from nexrun.ledger.models import SCHEDULED, Claim, RunRecord, TaskState
-from nexrun.runners.guard import guarded
-from nexrun.runners.run import Run
-from nexrun.tasks.task import Hook
+from nexrun.ledger.batch import WriteResult
+from nexrun.ledger.models import SCHEDULED, RunRecord, TaskState
+from nexrun.protocol.messages import Environment, ToScheduler
+from nexrun.protocol.status_page import StatusPage
+from nexrun.registry import Registry
+from nexrun.scheduler.processes import CannotStart, run_to_end
+from nexrun.scheduler.writer import Batch, LedgerWriter, PendingClaim
+from nexrun.system.spawn import exit_text
+from nexrun.tasks.spec import TaskSpec, specs_of
+from nexrun.tasks.task import Hook, Task
+from nexrun.tasks.work import Shell
 from nexrun.testing.hybrid_clock import on_the_clock
 from nexrun.timers.clock import Clock
 from nexrun.timers.user_timers import Timers
+from nexrun.worker.cancellation import call_in_scope
+from nexrun.worker.outcome import RunFailed
+from nexrun.worker.runner import Runner, WorkerRun
+from nexrun.worker.worker import Worker
 
-_GATHERED = 10_000
+_MAX_UNWRITTEN = 10_000
+
+
+class DirectLink:
+    """A channel within one process: a message is a call, once the sender has finished."""
+
+    def __init__(self, clock: Clock, receive: Callable[[Any], object]) -> None:
+        self._clock, self._receive = clock, receive
+        self.cut = False
+
+    def send(self, message: object) -> None:
+        self._clock.soon(self._deliver, message)
+
+    def _deliver(self, message: object) -> None:
+        if not self.cut:
+            self._receive(message)
 
 
 class Fake(NamedTuple):
     takes: float
-    error: Callable[[Run], BaseException | None]
+    error: Callable[[], BaseException | None]
 
-    def perform(self, run: Run) -> None:
+    def perform(self, run: WorkerRun) -> None:
         if self.takes:
-            run.sleep(self.takes)
-        if (error := self.error(run)) is not None:
+            run.owner.clock.sleep(self.takes)
+        if (error := self.error()) is not None:
             raise error
 
 
-class Understudy(Executor):
-    execute = False
-    fakes: dict[str, Fake]
+class FakeRunner(Runner):
+    """It does every kind of work itself. Without `execute`, only filters and fakes are called."""
 
-    def start(self, run: Run) -> None:
-        task = run.account.task
-        if self.execute or self.runs or task.policy.filters or task.name in self.fakes:
-            super().start(run)
-        else:  # it has nothing to wait for, and a greenlet would be a third of its cost
-            self.runs[run] = None
-            Context().run(self._live, run)
+    def __init__(
+        self,
+        app: Registry,
+        clock: Clock,
+        send: Callable[[ToScheduler], object],
+        page: StatusPage,
+        fakes: Mapping[str, Fake],
+        execute: bool,
+    ) -> None:
+        super().__init__(app, clock, send, page, watched=False)
+        self.execute = execute
+        self._fakes = fakes
 
     def working(self) -> bool:
         """Whether some run waits for the real world."""
         return any(
-            run.guard is not None
-            and not any(map(on_the_clock, (run.guard.victim(), *run.children)))
-            for run in self.runs
+            run.scope is not None
+            and not any(map(on_the_clock, (run.scope.target_greenlet(), *run.children)))
+            for run in self.runs.values()
         )
 
-    def has_news(self, run: Run) -> None:
-        """Output is recorded when the ledger is read."""
+    def spawn(self, run: WorkerRun) -> None:
+        if self.execute or run.task.hooks.filters or run.name in self._fakes:
+            super().spawn(run)
+        else:  # it has nothing to wait for, and a greenlet would be a third of its cost
+            Context().run(self._live, run)
 
-    def attempt(self, run: Run, timeout: float | None) -> None:
-        if (fake := self.fakes.get(run.account.task.name)) is not None:
-            guarded(run, timeout, fake.perform, (run,))
+    def can_attempt(self, task: Task) -> bool:
+        return True
+
+    def attempt(self, run: WorkerRun) -> None:
+        work, timeout = run.task.work, run.task.policy.timeout
+        if (fake := self._fakes.get(run.name)) is not None:
+            call_in_scope(run, timeout, fake.perform, (run,))
+        elif self.execute and isinstance(work, Shell):
+            call_in_scope(run, timeout, _run_shell, (run, work, self.environment.current()))
         elif self.execute:
-            self.work(run, timeout)
+            super().attempt(run)
 
-    def call_hook(self, run: Run, hook: Hook) -> None:
-        if self.execute:
-            super().call_hook(run, hook)
+    def call_hook(self, run: WorkerRun, hook: Hook) -> Any:
+        return super().call_hook(run, hook) if self.execute or run.action == "filters" else None
+
+
+def _run_shell(run: WorkerRun, program: Shell, environment: Environment) -> None:
+    try:
+        code = run_to_end(
+            program, environment, lambda text: run.own_output().printed("stdout", text)
+        )
+    except CannotStart as error:
+        raise RunFailed(str(error), code=127) from None
+    if code:
+        raise RunFailed(exit_text(code), code=code)
+
+
+class FakeWorker(Worker):
+    def check(self, tasks: Sequence[Task]) -> None:
+        """A simulation runs as no other user, and in no other process."""
+
+    def specs_of(self, tasks: Sequence[Task]) -> list[TaskSpec]:
+        """The scheduler starts no program. Shell tasks count as isolated, for `max_processes`."""
+        in_worker = [
+            task._replace(policy=task.policy._replace(isolated=True))
+            if isinstance(task.work, Shell)
+            else task
+            for task in tasks
+        ]
+        return specs_of(in_worker, lambda _: None)
 
 
 class VirtualTimers(Timers):
@@ -81,47 +142,49 @@ class VirtualTimers(Timers):
         self._callers.remove(me)
 
 
-class LazyJournal(Journal):
-    """With no rival, a claim that leaves no gap is sure to win. Those are written later."""
+class SimulatedWriter(LedgerWriter):
+    """With no rival, a claim that leaves no gap is sure to win, and its ids are the next ones.
+
+    Such claims are granted at once, and written later, thousands together.
+    """
 
     dead = False
-    prompt = False
-    """Someone listens for the events that only a written result gives."""
-    _last_id = 0
+    _next_id = 0
 
-    def enrol(self, accounts: Sequence[TaskState], then: Callable[[], object]) -> None:
+    def register(self, tasks: Sequence[TaskState], on_done: Callable[[], object]) -> None:
         if self._next.claims:  # a changed schedule moves the cursor, and they would lose
             self.flush()
-        super().enrol(accounts, then)
+        super().register(tasks, on_done)
 
-    def claim(self, claim: Claim) -> None:
-        plain = claim.kind == SCHEDULED and not claim.missed
-        for record in claim.records:
-            account = record.account
-            plain = plain and claim.after <= account.cursor < claim.slot and not account.spent
-        self._next.claims.append(claim)
-        if plain:
-            claim.provisional = 1
-            for record in claim.records:
-                record.id = self._last_id = self._last_id + 1
-                record.account.cursor = claim.slot
-            self._clock.soon(claim.then, claim)
-        if not plain or len(self._next.results) > _GATHERED:
+    def claim(self, pending: PendingClaim) -> None:
+        claim, on_done = pending.claim, pending.on_done
+        certain = claim.kind == SCHEDULED and not claim.missed and not self._next.request.register
+        for task in claim.tasks:
+            certain = certain and claim.after <= task.cursor < claim.slot and not task.already_run
+        if certain and on_done is not None:
+            for record in pending.records:
+                record.id, record.task.cursor = self._next_id, claim.slot
+                self._next_id += 1
+            self._next.claims.append(PendingClaim(claim, (), None))
+            self._clock.soon(on_done, pending.records)
+            if len(self._next.request.results) > _MAX_UNWRITTEN:
+                self.flush()
+        else:
+            if self._next.claims:
+                self.flush()
+            self._next.claims.append(pending)
             self.flush()
 
     def finish(self, record: RunRecord) -> None:
-        self._next.results.append(record)
-        if self.prompt:
-            self._clock.soon(self.flush)
+        self._next.request.results.append(record)
 
-    def progress(self, record: RunRecord) -> None:
-        self._next.progress[record] = None
+    def save_progress(self, record: RunRecord) -> None:
+        self._next.request.progress[record] = None
 
     def flush(self) -> None:
         if not self.dead:
-            self._next.reserved = self._last_id
             super().flush()
 
-    def _succeeded(self, batch: Batch, began: float) -> None:
-        self._last_id = batch.ids[1]
-        super()._succeeded(batch, began)
+    def _on_written(self, batch: Batch, result: WriteResult, began: float) -> None:
+        self._next_id = result.next_id
+        super()._on_written(batch, result, began)

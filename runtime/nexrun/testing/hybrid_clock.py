@@ -11,9 +11,9 @@ from greenlet import greenlet
 from nexrun.timers.clock import Waiter
 from nexrun.timers.virtual import VirtualClock
 
-_LOOK_EVERY = 0.002
+_POLL_SECONDS = 0.002
 # Code that spins without ever waiting must not keep the clock from its deadline.
-_LONGEST_SPIN = 0.5
+_MAX_SPIN_SECONDS = 0.5
 
 
 class HybridClock(VirtualClock):
@@ -37,13 +37,13 @@ class HybridClock(VirtualClock):
         began = time.monotonic()
         while True:
             self._do_what_is_due()
-            with gevent.Timeout(_LONGEST_SPIN, False):
+            with gevent.Timeout(_MAX_SPIN_SECONDS, False):
                 gevent.idle()
             if not self._ready:
                 left = self._queue.next_due() - self._now - (time.monotonic() - began)
                 if left <= 0 or not self._working():
                     return
-                gevent.sleep(_LOOK_EVERY)
+                gevent.sleep(_POLL_SECONDS)
 
     def _do_what_is_due(self) -> None:
         done: AsyncResult[None] = AsyncResult()

@@ -8,21 +8,21 @@ from itertools import count
 from typing import NamedTuple, cast
 
 from nexrun import aio, timers
-from nexrun.engine.engine import Engine
 from nexrun.errors import NexrunError
 from nexrun.ledger import queries
 from nexrun.ledger.database import connect
-from nexrun.ledger.lane import InlineLane
 from nexrun.ledger.models import OUTCOMES, Node
 from nexrun.ledger.queries import RunRow
-from nexrun.observers import hooks
+from nexrun.observers.event_hooks import EventForwarder
 from nexrun.operations.ledger_api import pick
 from nexrun.registry import Registry
-from nexrun.runners.isolated import Isolation
-from nexrun.runners.run import Run
+from nexrun.scheduler.io_thread import InlineThread
+from nexrun.scheduler.scheduler import Scheduler
+from nexrun.scheduler.writer import LedgerAccess
 from nexrun.tasks.task import Task
-from nexrun.testing.fakes import Fake, LazyJournal, Understudy, VirtualTimers
+from nexrun.testing.fakes import Fake, SimulatedWriter, VirtualTimers
 from nexrun.testing.hybrid_clock import HybridClock
+from nexrun.testing.joined import JoinedWorker
 from nexrun.text import did_you_mean, join_words, quoted
 from nexrun.timers.virtual import VirtualClock
 from nexrun.triggers.durations import Duration, parse_duration
@@ -55,7 +55,7 @@ class Simulation:
         self._db = connect("", None)
         self._fakes: dict[str, Fake] = {}
         self._daemons = count(1)
-        self._engine: Engine | None = None
+        self._scheduler: Scheduler | None = None
         self._over = False
 
     @property
@@ -63,15 +63,15 @@ class Simulation:
         return to_datetime(self.clock.wall(), self._app.timezone or machine_zone())
 
     @property
-    def engine(self) -> Engine:
+    def scheduler(self) -> Scheduler:
         """It starts on first use, so that fakes can be set before `at_start` tasks run."""
         if self._over:
             raise NexrunError("the simulation is over; use it inside its `with` block")
-        return self._engine or self._boot()
+        return self._scheduler or self._boot()
 
     def advance(self, duration: Duration) -> None:
         """Let time pass. A slot at the very end is included."""
-        self.engine.heartbeat.check_clock()
+        self.scheduler.clock_monitor.check()
         self.clock.advance(parse_duration(duration) if duration else 0)
 
     def downtime(self, duration: Duration) -> None:
@@ -85,7 +85,7 @@ class Simulation:
         """Stand in for a task's work. `fails`: always, the next so many attempts, or with this."""
         failures = count()
 
-        def error(_: Run) -> BaseException | None:
+        def error() -> BaseException | None:
             if isinstance(fails, int):
                 failing = fails is True or next(failures) < fails
                 return RuntimeError("a simulated failure") if failing else None
@@ -105,74 +105,71 @@ class Simulation:
     def rows(self, task: str | None = None) -> list[RunRow]:
         if not self._over:
             self._record()
-        elif self._engine is None:
+        elif self._scheduler is None:
             return []
         keys = None if task is None else queries.keys_of(self._db, self._name(task))
         return queries.newest(self._db, keys, 2**62)[::-1]
 
     def add(self, tasks: Sequence[Task]) -> None:
-        if self._engine is not None and self._engine.scheduling:
-            self._engine.add(tasks)
+        if self._scheduler is not None:
+            self._joined.worker.add(tasks)
 
     def remove(self, name: str) -> None:
-        if self._engine is not None:
-            self._engine.remove(name)
+        if self._scheduler is not None:
+            self._joined.worker.remove(name)
 
     def close(self) -> None:
         """The ledger stays, so that `runs` can be read after the `with` block."""
-        if self._engine is not None:
+        if self._scheduler is not None:
             self._crash()
             for hook in self._app.stop_hooks if self._execute else ():
                 aio.call(hook)
         self._over = True
 
-    @property
-    def _executor(self) -> Understudy:
-        return cast(Understudy, self.engine.executor)
-
     def _working(self) -> bool:
-        return self.timers.working() or self._executor.working()
+        return self.timers.working() or self._joined.runner.working()
 
     def _name(self, task: str) -> str:
         if not isinstance(task, str):
             hint = did_you_mean(getattr(task, "__name__", type(task).__name__), self._app.tasks)
             raise NexrunError(f"give the task's name, as text, not {quoted(task)}.{hint}")
-        known = queries.names(self._db) if self._engine else []
+        known = queries.names(self._db) if self._scheduler else []
         return pick(task, {*self._app.tasks, *known}, "the app")
 
-    def _boot(self) -> Engine:
-        app, clock = self._app, self.clock
+    def _boot(self) -> Scheduler:
+        app, clock, thread = self._app, self.clock, InlineThread()
         me = Node(next(self._daemons), "simulation", "", 0, "serve", int(clock.wall()))
-        ledger = (self._db, InlineLane())
-        self._journal = LazyJournal(clock, me, ledger, ledger, None)
-        isolation = Isolation(None, "", {})
-        engine = self._engine = Engine(
-            clock, self._journal, None, app.limits, app.commands, isolation, None, Understudy
-        )
-        self._executor.execute, self._executor.fakes = self._execute, self._fakes
-        if self._execute:
-            self._journal.prompt = bool(app.event_hooks)
-            hooks.attach(engine.events, app.event_hooks)
-            for hook in app.start_hooks:
-                aio.call(hook)
-        clock.spawn(engine.start, list(app.tasks.values()), True)
+        ledger = LedgerAccess(me, self._db, thread, self._db, thread)
+        scheduler = Scheduler(clock, ledger, None, app.limits, writer_class=SimulatedWriter)
+        self._scheduler = scheduler
+        self._joined = JoinedWorker(scheduler, app, self._fakes, self._execute)
+        if self._execute and app.event_hooks:
+            EventForwarder(scheduler.events, scheduler.dispatcher).on_new_worker(has_hooks=True)
+            # Some events come only of a written result.
+            scheduler.events.listen(lambda _: clock.soon(scheduler.writer.flush), "run_finished")
+        for hook in app.start_hooks if self._execute else ():
+            aio.call(hook)
+        scheduler.writer.flush()
+        self._joined.worker.send_ready(list(app.tasks.values()))
         clock.advance(0)
-        engine.upkeep.stop()  # a simulation keeps every run
-        return engine
+        scheduler.pruner.stop()  # a simulation keeps every run
+        scheduler.overdue_check.stop()
+        return scheduler
 
     def _record(self) -> None:
-        for run in self._executor.runs:
-            self._journal.progress(run)
-        self._journal.flush()
+        scheduler = self.scheduler
+        scheduler.dispatcher.collect_unreported(self._joined.handle)
+        for run in scheduler.executor.runs:
+            scheduler.writer.save_progress(run)
+        scheduler.writer.flush()
 
     def _crash(self) -> None:
         """Nothing that happens to the runs from here on is recorded, or told to a hook."""
         self._record()
-        self._journal.dead, self._executor.execute = True, False
-        for listeners in self.engine.events.listeners.values():
-            listeners.clear()
-        self.engine.retire()
-        self.engine.cancel_runs("the simulated daemon died")
+        cast(SimulatedWriter, self.scheduler.writer).dead = True
+        self._joined.die()
+        self.scheduler.drain()
+        self.scheduler.cancel_runs("the simulated daemon died")
         timers.clear_all()
         self.clock.advance(0)
 
@@ -182,7 +179,7 @@ def simulate(
     app: Registry, start: Moment | None = None, execute: bool = False
 ) -> Iterator[Simulation]:
     """Run `app` from `start`, in its zone. Only with `execute` do its jobs and hooks run."""
-    if app.live is not None:
+    if app.sink is not None:
         raise NexrunError("an app that is running cannot be simulated")
     app.check_commands(app.tasks.values())
     zone = app.timezone or machine_zone()
@@ -194,7 +191,7 @@ def simulate(
             undo.callback(timers.registry.thaw)
         undo.callback(timers.use, timers.use(simulation.timers))
         for owner, name, stand_in in (
-            (app, "live", simulation),
+            (app, "sink", simulation),
             (app, "state", None),
             (app, "tasks", dict(app.tasks)),
             (app.cache, "now", lambda: simulation.clock.wall() / 1000),

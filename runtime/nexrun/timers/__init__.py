@@ -12,7 +12,7 @@ from nexrun.timers.user_timers import Tick, Timers, name_of
 
 __all__ = ["after", "clear", "clear_all", "exists", "ids", "info", "stats", "tick"]
 
-_LONGEST = 86_400_000
+_MAX_DELAY_MS = 86_400_000
 
 
 class TimerInfo(TypedDict):
@@ -26,7 +26,7 @@ class TimerInfo(TypedDict):
 
 def after(ms: float, fn: Callable[..., object], *args: Any) -> int:
     """Call `fn(*args)` once, in `ms` milliseconds. Returns the timer's id."""
-    if not (type(ms) is int and 0 < ms <= _LONGEST and callable(fn)):
+    if not (type(ms) is int and 0 < ms <= _MAX_DELAY_MS and callable(fn)):
         _check(ms, fn)
     return _add(registry.now() + ms * 0.001, fn, args)
 
@@ -107,15 +107,15 @@ def drop_new_unless(wanted: Callable[[], object]) -> None:
 def _check(ms: object, fn: object) -> None:
     if isinstance(ms, bool) or not isinstance(ms, int | float):
         _refuse(TypeError, ms)
-    if not 1 <= ms <= _LONGEST:
-        hint = "; for longer, schedule a task with .once_at()" if ms > _LONGEST else ""
+    if not 1 <= ms <= _MAX_DELAY_MS:
+        hint = "; for longer, schedule a task with .once_at()" if ms > _MAX_DELAY_MS else ""
         _refuse(ValueError, ms, hint)
     if not callable(fn):
         raise TypeError(f"{quoted(fn)} is not callable; pass the function, without calling it")
 
 
 def _refuse(kind: type[Exception], ms: object, hint: str = "") -> NoReturn:
-    raise kind(f"a timer takes from 1 to {_LONGEST:,} milliseconds, not {quoted(ms)}{hint}")
+    raise kind(f"a timer takes from 1 to {_MAX_DELAY_MS:,} milliseconds, not {quoted(ms)}{hint}")
 
 
 def _real_clock() -> Clock:

@@ -1,4 +1,4 @@
-"""The one clock: all of the engine's reading of time, waiting and starting of greenlets."""
+"""The one clock: all reading of time, waiting and starting of greenlets."""
 
 from abc import ABC, abstractmethod
 from collections import deque
@@ -26,6 +26,10 @@ class Clock(ABC):
     @abstractmethod
     def wall(self) -> float:
         """Milliseconds since the epoch."""
+
+    def wall_offset_ms(self) -> float:
+        """What to add to monotonic milliseconds to get wall time. It is never too little."""
+        return -self.monotonic() * 1000 + self.wall()
 
     @abstractmethod
     def _wake(self) -> None:

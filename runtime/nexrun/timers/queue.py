@@ -12,8 +12,8 @@ from typing import Any
 Timer = tuple[float, int, Callable[..., Any], tuple[Any, ...]]
 """When it is due, its id, and what to call."""
 
-_FINE = 1 / 16
-_COARSE = 16.0
+_FINE_SECONDS = 1 / 16
+_COARSE_SECONDS = 16.0
 _SORTED_EARLY = _INSERTED_SINGLY = 32
 _FILE_EVERY = 1024 - 1
 _BATCH = 2000
@@ -120,12 +120,15 @@ class TimerQueue:
         soon: list[Timer] = []
         buckets, now = self._buckets, self._now()
         # Ties keep their order only if no timer gets ahead of one that waits in a bucket.
-        horizon, far = min([now - now % _FINE + _FINE, *self._starts[:1]]), now + _COARSE
+        horizon, far = (
+            min([now - now % _FINE_SECONDS + _FINE_SECONDS, *self._starts[:1]]),
+            now + _COARSE_SECONDS,
+        )
         for timer in timers:
             if (due := timer[0]) < horizon:
                 soon.append(timer)
                 continue
-            start = due - due % (_FINE if due < far else _COARSE)
+            start = due - due % (_FINE_SECONDS if due < far else _COARSE_SECONDS)
             try:
                 buckets[start].append(timer[1])
             except KeyError:
@@ -146,12 +149,12 @@ class TimerQueue:
 
     def _open(self, start: float) -> None:
         timers = self._take_bucket(start)
-        if start % _COARSE:
+        if start % _COARSE_SECONDS:
             self._sort_in(list(timers))
         else:  # it may be a coarse one
             found = list(timers)
-            self._sort_in([timer for timer in found if timer[0] < start + _FINE])
-            self._file(timer for timer in found if timer[0] >= start + _FINE)
+            self._sort_in([timer for timer in found if timer[0] < start + _FINE_SECONDS])
+            self._file(timer for timer in found if timer[0] >= start + _FINE_SECONDS)
 
     def _forget_cleared(self) -> None:
         live = self.live

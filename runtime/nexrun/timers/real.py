@@ -9,11 +9,11 @@ from typing import Any
 
 from gevent import get_hub
 
-from nexrun.system.libc import LINUX, TimerFile
+from nexrun.system.libc import TimerFile
 from nexrun.timers.clock import Clock
 
 # A burst of work gives way this often, to timers and to I/O.
-_SLICE = 0.002
+_YIELD_EVERY_SECONDS = 0.002
 
 
 class RealClock(Clock):
@@ -22,7 +22,7 @@ class RealClock(Clock):
     def __init__(self) -> None:
         self._hub: Any = get_hub()
         super().__init__(self._hub, time.monotonic)
-        self._file = TimerFile() if LINUX else None
+        self._file = TimerFile() if sys.platform == "linux" else None
         self._watcher: Any = self._hub.loop.io(self._file.fd, 1) if self._file else None
 
     def wall(self) -> float:
@@ -39,11 +39,11 @@ class RealClock(Clock):
         try:
             for _, _, fn, args in queue.take_due(monotonic()):
                 fn(*args)
-            enough = monotonic() + _SLICE
+            yield_at = monotonic() + _YIELD_EVERY_SECONDS
             while ready:
                 fn, args = ready.popleft()
                 fn(*args)
-                if monotonic() > enough:
+                if monotonic() > yield_at:
                     break
         except Exception:
             self._hub.handle_error(self, *sys.exc_info())

@@ -14,9 +14,9 @@ from nexrun.timers.clock import Clock
 from nexrun.timers.queue import TimerQueue
 
 # Where timers are this dense, waking for each would cost more than calling them.
-_COALESCE = 0.001
+_COALESCE_SECONDS = 0.001
 # A core wakes slowly from a long sleep. Waking a little early, to sleep again, hides that.
-_WARM_UP = 0.00015
+_WARM_UP_SECONDS = 0.00015
 
 
 class Tick:
@@ -92,10 +92,10 @@ class Timers:
         clock.cancel(self._alarm)
         if not self.frozen:
             queue.armed = due = queue.next_due()
-            if queue.crowded(due + _COALESCE) and due > self.now() - _COALESCE:
-                due += _COALESCE
-            elif due > self.now() + 3 * _WARM_UP:
-                due -= _WARM_UP
+            if queue.crowded(due + _COALESCE_SECONDS) and due > self.now() - _COALESCE_SECONDS:
+                due += _COALESCE_SECONDS
+            elif due > self.now() + 3 * _WARM_UP_SECONDS:
+                due -= _WARM_UP_SECONDS
             self._alarm = clock.call_at(due, self._fire) if due < inf else 0
 
     def _fire(self) -> None:

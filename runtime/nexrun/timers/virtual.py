@@ -10,8 +10,8 @@ class VirtualClock(Clock):
 
     def __init__(self, start: float) -> None:
         super().__init__(getcurrent(), lambda: self._now)
-        self._start = start
-        self._now = 0.0
+        self._now = 1.0  # as with the real clock, 0 can stand for "never"
+        self._start = start - 1000
 
     def wall(self) -> float:
         return round(self._start + self._now * 1000, 3)

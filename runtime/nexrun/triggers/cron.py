@@ -16,7 +16,7 @@ ALIASES = {
     "@midnight": "0 0 * * *",
     "@hourly": "0 * * * *",
 }
-LONGEST = 1000
+MAX_LEN = 1000
 # Made once, so that many thousands of schedules share the numbers.
 _MINUTES_OF_DAY = tuple(range(0, 86_400_000, 60_000))
 
@@ -56,9 +56,9 @@ class Cron(NamedTuple):
 
 
 def parse_cron(expression: object) -> Cron:
-    if not isinstance(expression, str) or len(expression) > LONGEST:
+    if not isinstance(expression, str) or len(expression) > MAX_LEN:
         raise ValueError(
-            f"{quoted(expression)} is not a cron expression: text of at most {LONGEST} characters"
+            f"{quoted(expression)} is not a cron expression: text of at most {MAX_LEN} characters"
         )
     text = expression.strip().lower()
     if text == "@reboot":

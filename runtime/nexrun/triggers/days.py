@@ -57,7 +57,7 @@ def exists(month: int, date: int) -> bool:
 
 def next_day(days: Days, day: int) -> int | None:
     """The first matching day from `day` on. Days count from 1 January 1970."""
-    if days is EVERY_DAY:
+    if days == EVERY_DAY:
         return day
     found = [match for rule in days if (match := _next_match(rule, day)) is not None]
     return min(found, default=None)

@@ -49,7 +49,7 @@ def _cron(frequency: Frequency) -> str:
         text = f"At {join_words(map(clock_text, frequency.times))}"
     else:
         text = _described(_even(MINUTE, minute), _even(HOUR, hour), "*", "*", "*")
-    if frequency.days is EVERY_DAY:
+    if frequency.days == EVERY_DAY:
         return text
     only = ""
     if re.fullmatch(r"\*/\d+", weekday):  # or it would say "every 7 days of the week"

@@ -8,7 +8,7 @@ from nexrun.text import plural, quoted
 
 Duration = float | str | timedelta
 
-_LONGEST = 100 * 365 * 86400
+_MAX_SECONDS = 100 * 365 * 86400
 _UNITS = (
     (604_800_000, "week", "w wk wks"),
     (86_400_000, "day", "d"),
@@ -40,9 +40,14 @@ def parse_duration(value: object) -> float:
             f"{quoted(value)} is not a duration; write a number of seconds, a timedelta, "
             'or text such as "250ms", "5m", "1h30m" or "2 days"'
         )
-    if not 0.001 <= seconds <= _LONGEST:
+    if not 0.001 <= seconds <= _MAX_SECONDS:
         raise ValueError(f"the duration {quoted(value)} must be from 1 millisecond to 100 years")
     return float(seconds)
+
+
+def parse_timeout(value: object) -> float:
+    """A duration, or zero."""
+    return 0.0 if str(value) in ("0", "0.0", "0s", "0:00:00") else parse_duration(value)
 
 
 @lru_cache(maxsize=1024)

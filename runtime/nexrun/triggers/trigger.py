@@ -13,7 +13,7 @@ Windows = tuple[tuple[int, int], ...]
 """Sorted spans of the day, in milliseconds, with both ends inside."""
 
 # The rarest real schedule, 29 February on a given weekday, can be 40 years apart.
-_HORIZON = 50 * 366 * DAY
+_HORIZON_MS = 50 * 366 * DAY
 
 
 class Trigger(ABC):
@@ -102,7 +102,7 @@ class _Local(Trigger):
         """How many times of that day lie in (after, through]."""
 
     def after(self, instant: int) -> int | None:
-        earliest, horizon = instant + 1, min(instant + _HORIZON, END)
+        earliest, horizon = instant + 1, min(instant + _HORIZON_MS, END)
         while earliest < horizon:
             start, end, offset, offset_before = offset_period_at(self.zone, earliest)
             wall = earliest + offset

@@ -13,7 +13,7 @@ EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 MILLISECOND = timedelta(milliseconds=1)
 END = 253_370_764_800_000
 """The start of the year 9999. No slot lies beyond it, where datetime would soon overflow."""
-_BLOCK = 64 * DAY
+_BLOCK_MS = 64 * DAY
 _ABBREVIATION_OR_OFFSET = r"[A-Z]{2,5}|(?i:[a-z]{1,3}t|[a-z_]{0,4}[+-]_?\d.*)"
 
 
@@ -98,7 +98,7 @@ def to_instant(moment: datetime, zone: tzinfo) -> int:
 
 
 def offset_period_at(zone: tzinfo, instant: int) -> OffsetPeriod:
-    for period in _offset_periods(zone, instant // _BLOCK):
+    for period in _offset_periods(zone, instant // _BLOCK_MS):
         if instant < period.end:
             break
     return period
@@ -122,7 +122,7 @@ def _offset_periods(zone: tzinfo, block: int) -> list[OffsetPeriod]:
         return (to_datetime(instant, zone).utcoffset() or timedelta()) // MILLISECOND
 
     # Starting early keeps a repeated hour whole when it straddles two blocks.
-    start, end = block * _BLOCK - 2 * DAY, (block + 1) * _BLOCK
+    start, end = block * _BLOCK_MS - 2 * DAY, (block + 1) * _BLOCK_MS
     before = offset = offset_at(start)
     found = []
     for low in range(start, end, DAY):

@@ -76,10 +76,8 @@ class Api:
     def start(self) -> ResponseReturnValue:
         body = _json_body("task", "for")
         name = self._task(body)
-        if not self._operations.engine.scheduling:
-            return {"error": "the daemon is stopping, and starts nothing more"}, 503
         run = self._operations.start(name, body.get("for"))
-        return {"id": run.id, "task": run.task}, 202
+        return {"id": run.id, "task": name}, 202
 
     def pause(self) -> Json:
         body = _json_body("task", "for", "reason")

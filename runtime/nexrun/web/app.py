@@ -3,20 +3,20 @@
 import mimetypes
 from collections.abc import Callable
 from functools import wraps
+from pathlib import Path
 from typing import Any
 
 import gevent
-from flask import Flask, Response, jsonify, request
+from flask import Flask, Response, abort, jsonify, request
 from flask.typing import ResponseReturnValue
 from gevent.lock import Semaphore
 from werkzeug.exceptions import HTTPException, ServiceUnavailable
 
-from nexrun.errors import NexrunError
+from nexrun.errors import NexrunError, NotFound, Unavailable
 from nexrun.ledger.database import LedgerError, LedgerFormatError
 from nexrun.observers.metrics import CONTENT_TYPE, Metrics
 from nexrun.operations.daemon_api import DaemonAPI
 from nexrun.operations.dashboard import Dashboard
-from nexrun.operations.ledger_api import NotFound
 from nexrun.system.logs import log
 from nexrun.system.tracebacks import full_text
 from nexrun.text import redact
@@ -34,16 +34,15 @@ _HEADERS = {
     "Referrer-Policy": "same-origin",
     "X-Content-Type-Options": "nosniff",
 }
-_PATIENCE = 15.0
+_VIEW_TIMEOUT_SECONDS = 15.0
 
 
 def make_app(operations: DaemonAPI, auth: Authenticator) -> Flask:
-    app, dashboard, turn = Flask(__name__), Dashboard(operations), Semaphore()
-    api, pages, figures = (
-        Api(dashboard),
-        Pages(dashboard, app.jinja_env),
-        Metrics(operations.engine),
-    )
+    app, dashboard, turn = Flask(__name__, static_folder=None), Dashboard(operations), Semaphore()
+    api, pages = Api(dashboard), Pages(dashboard, app.jinja_env)
+    figures = Metrics(operations.scheduler)
+    # Read now, as the templates are: the scheduler outlives releases.
+    files = {path.name: path.read_bytes() for path in Path(app.root_path, "static").iterdir()}
     app.json.sort_keys = False  # type: ignore[attr-defined]
 
     def serialized(view: Callable[..., Any]) -> Callable[..., Any]:
@@ -52,16 +51,26 @@ def make_app(operations: DaemonAPI, auth: Authenticator) -> Flask:
         @wraps(view)
         def answer(**arguments: object) -> Any:
             late = ServiceUnavailable("the ledger does not answer, or the daemon is too busy")
-            with gevent.Timeout(_PATIENCE, late), turn:
+            with gevent.Timeout(_VIEW_TIMEOUT_SECONDS, late), turn:
                 return view(**arguments)
 
         return answer
 
+    def static(filename: str) -> ResponseReturnValue:
+        content = files.get(filename) or abort(404)
+        response = Response(content, mimetype=mimetypes.guess_type(filename)[0])
+        response.cache_control.no_cache = True
+        response.add_etag()
+        return response.make_conditional(request)
+
     def healthz() -> ResponseReturnValue:
         health_problem = dashboard.health_problem()
-        return {"status": health_problem or "ok"}, 503 if health_problem else 200
+        holds = [hold["run"] for hold in operations.holds()]  # only ids: this needs no token
+        held = {"held_by_runs": holds} if holds else {}
+        return {"status": health_problem or "ok", **held}, 503 if health_problem else 200
 
     def metrics() -> Response:
+        operations.probe_worker(0.05)
         pieces = figures.exposition(*dashboard.task_health())
         return Response(b"".join(operations.yielding(pieces)), content_type=CONTENT_TYPE)
 
@@ -75,6 +84,7 @@ def make_app(operations: DaemonAPI, auth: Authenticator) -> Flask:
     app.before_request(auth.check)
     app.after_request(_with_headers)
     app.register_error_handler(Exception, failed)
+    app.get("/static/<filename>")(static)
     app.get("/healthz")(healthz)
     app.get("/api/status")(operations.status)
     for rule, view in {"/metrics": metrics, **pages.routes, **api.get_routes}.items():
@@ -101,6 +111,8 @@ def _translate_error(error: Exception) -> tuple[int, str]:
         return error.code or 500, error.description or error.name
     if isinstance(error, LedgerError | LedgerFormatError):
         return 503, redact(f"the ledger is down: {error}")
+    if isinstance(error, Unavailable):
+        return 503, redact(str(error))
     if isinstance(error, NexrunError):
         return 404 if isinstance(error, NotFound) else 409, redact(str(error))
     log.error("a web request failed", route=str(request.url_rule), exception=full_text(error))

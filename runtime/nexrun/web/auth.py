@@ -13,13 +13,17 @@ from werkzeug.exceptions import Forbidden, Unauthorized
 from nexrun.system.state import StateFolder
 
 _PUBLIC = ("healthz", "static", "sign_out")
-_SIGNED_IN_FOR = 90 * 86400
+_COOKIE_MAX_AGE_SECONDS = 90 * 86400
 
 
 class Authenticator:
     def __init__(self, state: StateFolder) -> None:
-        self.token = state.secret("http-token")
-        self._metrics_token = state.secret("metrics-token")
+        self._state = state
+        self.read_tokens()
+
+    def read_tokens(self) -> None:
+        self.token = self._state.secret("http-token")
+        self._metrics_token = self._state.secret("metrics-token")
         self._pass = self._derived("pass")
         self._cookie = f"nexrun-{self._derived('name')[:8]}"  # daemons may share a host
 
@@ -44,7 +48,12 @@ class Authenticator:
     def sign_in(self) -> Response:
         response, secure = Response(status=204), (request.origin or "").startswith("https:")
         response.set_cookie(
-            self._cookie, self._pass, _SIGNED_IN_FOR, secure=secure, httponly=True, samesite="Lax"
+            self._cookie,
+            self._pass,
+            _COOKIE_MAX_AGE_SECONDS,
+            secure=secure,
+            httponly=True,
+            samesite="Lax",
         )
         return response
 
@@ -62,7 +71,7 @@ def _same(given: str, secret: str) -> bool:
 
 
 def _is_foreign() -> bool:
-    """The browser's own verdict comes first, since it also holds behind a proxy."""
-    if app := request.headers.get("Sec-Fetch-Site"):
-        return app != "same-origin"
+    """The browser's own header comes first, since it also holds behind a proxy."""
+    if site := request.headers.get("Sec-Fetch-Site"):
+        return site != "same-origin"
     return request.origin is not None and request.origin.partition("://")[2] != request.host

@@ -9,9 +9,9 @@ from nexrun.ledger.queries import RunRow
 from nexrun.operations.timeline import Segment
 from nexrun.triggers.zones import DAY, to_datetime
 
-_QUARTER = 15 * 60_000
-_NARROWEST = 0.45
-_FEWEST_BARS = 30
+_QUARTER_HOUR_MS = 15 * 60_000
+_MIN_WIDTH_PERCENT = 0.45
+_MIN_BARS = 30
 _ROUND_SECONDS = (
     *(digit * 10.0**power for power in range(-3, 1) for digit in (1, 2, 4, 6)),
     *(10, 20, 40, 60, 120, 240, 360, 600, 1200, 2400),
@@ -45,7 +45,7 @@ def duration_plot(rows: Sequence[RunRow]) -> Plot | None:
         return None
     longest = max(seconds for _, seconds in ended)
     top = next((size for size in _ROUND_SECONDS if size >= longest), longest)
-    step = 100 / max(len(ended), _FEWEST_BARS)
+    step = 100 / max(len(ended), _MIN_BARS)
     bars = [
         Bar(row, seconds, 100 + step * (place + 0.1), step * 0.8, max(2, 100 * seconds / top))
         for place, (row, seconds) in enumerate(ended, -len(ended))
@@ -58,14 +58,16 @@ class Axis:
 
     def __init__(self, now: int, zone: tzinfo) -> None:
         self._start = now - DAY
-        quarters = range(self._start - now % _QUARTER + _QUARTER, now + DAY, _QUARTER)
+        quarters = range(
+            self._start - now % _QUARTER_HOUR_MS + _QUARTER_HOUR_MS, now + DAY, _QUARTER_HOUR_MS
+        )
         moments = ((self._x(instant), to_datetime(instant, zone)) for instant in quarters)
         self.ticks = [(x, at) for x, at in moments if not (at.minute or at.hour % 6)]
 
     def place(self, mark: Segment) -> tuple[float, float]:
         """Its left edge and its width."""
-        x = min(self._x(mark.start), 100 - _NARROWEST)
-        return x, max(_NARROWEST, round(self._x(mark.end) - x, 2))
+        x = min(self._x(mark.start), 100 - _MIN_WIDTH_PERCENT)
+        return x, max(_MIN_WIDTH_PERCENT, round(self._x(mark.end) - x, 2))
 
     def _x(self, instant: int) -> float:
         return round((instant - self._start) * 50 / DAY, 2)

@@ -15,7 +15,7 @@ from nexrun.triggers.durations import format_duration
 from nexrun.triggers.times import iso, moment_text
 from nexrun.triggers.zones import stored_zone, to_datetime
 
-_PIECE = 2000
+_CHUNK_LEN = 2000
 
 
 def as_text(value: object) -> object:
@@ -26,7 +26,7 @@ def as_text(value: object) -> object:
 def pieces(output: str) -> Iterator[str]:
     """Long text a little at a time, so that rendering it can give way to timers."""
     output = output.replace("\r\n", "\n")
-    return (output[start : start + _PIECE] for start in range(0, len(output), _PIECE))
+    return (output[start : start + _CHUNK_LEN] for start in range(0, len(output), _CHUNK_LEN))
 
 
 def link(path: str, **query: object) -> str:

@@ -15,8 +15,8 @@ from nexrun.text import redact
 from nexrun.version import __version__
 from nexrun.web import charts, filters, params
 
-_PLOTTED = 100
-_TROUBLING = (*FAILURES, "missed")
+_MAX_PLOTTED = 100
+_BAD_OUTCOMES = (*FAILURES, "missed")
 
 
 class Pages:
@@ -26,7 +26,7 @@ class Pages:
         jinja.finalize, jinja.undefined = filters.as_text, StrictUndefined
         jinja.filters.update(filters.FILTERS)
         jinja.globals.update(link=filters.link, here=filters.here, version=__version__)
-        jinja.globals.update(MANUAL=MANUAL, MOST_RUNS=params.MOST_RUNS, TROUBLING=_TROUBLING)
+        jinja.globals.update(MANUAL=MANUAL, MAX_RUNS=params.MAX_RUNS, BAD_OUTCOMES=_BAD_OUTCOMES)
         jinja.auto_reload = False
         # Compiled now, since that would hold the loop later.
         self._templates = {name: jinja.get_template(name) for name in jinja.list_templates()}
@@ -62,7 +62,7 @@ class Pages:
             raise
         except NexrunError as error:
             why = {"notes": [f"{error}."], "slots": []}
-        plot = charts.duration_plot(dashboard.recent([name], _PLOTTED)[name])
+        plot = charts.duration_plot(dashboard.recent([name], _MAX_PLOTTED)[name])
         facts = {"name": name, "entry": entry, "at": at, "why": why, "plot": plot}
         return self._page("task.html", search=search, rows=dashboard.runs(search), **facts)
 
@@ -72,8 +72,8 @@ class Pages:
 
     def run(self, id: int) -> str:
         row, details = self._dashboard.run(id)
-        defined = row.task in self._operations.app.tasks
-        pause = pause_of(self._operations.engine.journal.pauses, row.task, self._dashboard.now())
+        defined = row.task in self._operations.scheduler.specs
+        pause = pause_of(self._operations.scheduler.writer.pauses, row.task, self._dashboard.now())
         return self._page("run.html", row=row, details=details, defined=defined, pause=pause)
 
     def error(self, status: int, message: str) -> str:
@@ -82,16 +82,17 @@ class Pages:
         return self._page("error.html", status=status, message=message)
 
     def _page(self, template: str, **facts: object) -> str:
-        dashboard, journal = self._dashboard, self._operations.engine.journal
+        dashboard, writer = self._dashboard, self._operations.scheduler.writer
         parts = self._templates[template].generate(
             facts,
             now=(now := dashboard.now()),
             zone=dashboard.zone,
             path=request.path,
-            host=journal.me.host,
-            fleet=journal.db.shared,
+            host=writer.me.host,
+            fleet=writer.db.shared,
+            holds=self._operations.holds(),
             health_problem=dashboard.health_problem(),
-            fault=redact(str(journal.fault)),
-            all_paused=pause_of(journal.pauses, EVERY_TASK, now),
+            fault=redact(str(writer.error)),
+            all_paused=pause_of(writer.pauses, EVERY_TASK, now),
         )
         return "".join(self._operations.yielding(parts))

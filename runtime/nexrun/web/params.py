@@ -8,7 +8,7 @@ from werkzeug.exceptions import BadRequest
 from nexrun.operations.dashboard import RUN_FILTERS, TASK_FILTERS, RunSearch, TaskSearch
 from nexrun.text import join_words, quoted
 
-MOST_RUNS = 400
+MAX_RUNS = 400
 
 
 def task_search() -> TaskSearch:
@@ -17,7 +17,7 @@ def task_search() -> TaskSearch:
 
 def run_search(task: str | None = None) -> RunSearch:
     task = task or text("task") or None
-    return RunSearch(task, _choice("show", RUN_FILTERS), number("limit", 25, MOST_RUNS))
+    return RunSearch(task, _choice("show", RUN_FILTERS), number("limit", 25, MAX_RUNS))
 
 
 def text(name: str) -> str:

@@ -11,18 +11,15 @@ from io import BytesIO
 from typing import Any
 
 import gevent
-from gevent.pool import Pool
 from gevent.pywsgi import WSGIHandler, WSGIServer
-from werkzeug import Request, Response
-from werkzeug.utils import redirect
 
 from nexrun.operations.daemon_api import DaemonAPI
 from nexrun.web.app import make_app
 from nexrun.web.auth import Authenticator
 
-_LONGEST_HEAD, _LONGEST_BODY = 32 * 1024, 8 * 1024
-_REQUEST_PATIENCE, _SEND_PATIENCE = 5.0, 20.0
-_MOST_WAITING, _MOST_ANSWERED = 128, 32
+_MAX_HEAD_BYTES, _MAX_BODY_BYTES = 32 * 1024, 8 * 1024
+_REQUEST_TIMEOUT_SECONDS, _SEND_TIMEOUT_SECONDS = 5.0, 20.0
+_MAX_WAITING, _MAX_CONCURRENT = 128, 32
 
 _END_OF_HEAD = re.compile(rb"\n\r?\n")
 _LENGTH = re.compile(rb"\ncontent-length:[ \t]*(\d{1,100})", re.I)
@@ -32,20 +29,20 @@ class WebServer:
     def __init__(self, listener: socket.socket, operations: DaemonAPI) -> None:
         self._host, self._port = listener.getsockname()[:2]
         self._auth = Authenticator(operations.state)
-        self._connections = Pool()
-        self._server = _Server(listener, make_app(operations, self._auth), self._connections)
+        self._server = _Server(listener, make_app(operations, self._auth))
 
     def start(self) -> None:
         self._server.start()
 
-    def stop_accepting(self) -> None:
-        """Another worker has the socket now. Whoever is already connected is sent to it."""
+    def finish(self) -> None:
+        """Allow a moment for the answers that are under way."""
         self._server.close()
-        self._server.application = _ask_again
+        with gevent.Timeout(1, False):
+            while self._server.answering:
+                gevent.sleep(0.01)
 
-    def settle(self, seconds: float) -> None:
-        """Wait for the requests that are under way."""
-        self._connections.join(seconds)
+    def read_tokens(self) -> None:
+        self._auth.read_tokens()
 
     def link(self) -> str:
         """The token is in the fragment, which a browser sends to no server or proxy."""
@@ -54,49 +51,48 @@ class WebServer:
         return f"http://{place}:{self._port}/#token={self._auth.token}"
 
 
-class _Refusal(Exception):
+class _HttpError(Exception):
     """Its argument is the status to answer with."""
 
 
 class _Server(WSGIServer):
     max_accept = 8
 
-    def __init__(self, listener: Any, app: Any, connections: Pool) -> None:
+    def __init__(self, listener: Any, app: Any) -> None:
         super().__init__(
             listener,
             app,
-            spawn=connections,
             log=None,
             error_log=None,  # it would quote bad requests, with any token in them
             environ={"SERVER_NAME": "nexrun"},  # or it asks DNS
         )
         self._waiting: dict[socket.socket, None] = {}
-        self._answering = 0
+        self.answering = 0
 
     def handle(self, connection: Any, address: Any) -> None:
         with suppress(OSError):
-            connection.settimeout(_SEND_PATIENCE)
+            connection.settimeout(_SEND_TIMEOUT_SECONDS)
             request = self._wait_for_request(connection)
-            self._answering += 1
+            self.answering += 1
             try:
                 _Handler(connection, address, self, BytesIO(request)).handle()  # type: ignore[call-arg]
             finally:
-                self._answering -= 1
+                self.answering -= 1
 
     def _wait_for_request(self, connection: socket.socket) -> bytes:
-        if len(self._waiting) >= _MOST_WAITING:
+        if len(self._waiting) >= _MAX_WAITING:
             # The oldest gives way, so that silent connections cannot lock anyone out.
             del self._waiting[oldest := next(iter(self._waiting))]
             oldest.close()
         self._waiting[connection] = None
         try:
-            with gevent.Timeout(_REQUEST_PATIENCE, TimeoutError):
+            with gevent.Timeout(_REQUEST_TIMEOUT_SECONDS, TimeoutError):
                 try:
                     request = _receive(connection)
-                    if self._answering >= _MOST_ANSWERED:
-                        raise _Refusal(HTTPStatus.SERVICE_UNAVAILABLE)
-                except _Refusal as refusal:
-                    _refuse(connection, *refusal.args)
+                    if self.answering >= _MAX_CONCURRENT:
+                        raise _HttpError(HTTPStatus.SERVICE_UNAVAILABLE)
+                except _HttpError as error:
+                    _refuse(connection, *error.args)
                     raise ConnectionAbortedError from None
                 return request
         finally:
@@ -104,7 +100,7 @@ class _Server(WSGIServer):
 
 
 class _Handler(WSGIHandler):
-    """What a client does wrong is not worth a traceback. The site logs its own faults."""
+    """What a client does wrong is not worth a traceback. The app logs its own errors."""
 
     def read_request(self, raw_requestline: str) -> Any:
         try:
@@ -121,21 +117,21 @@ class _Handler(WSGIHandler):
 
 def _receive(connection: socket.socket) -> bytes:
     def more() -> bytes:
-        if not (piece := connection.recv(_LONGEST_HEAD)):
+        if not (piece := connection.recv(_MAX_HEAD_BYTES)):
             raise ConnectionResetError
         return piece
 
     data, searched = b"", 0
-    while not (end := _END_OF_HEAD.search(data, searched - 2, _LONGEST_HEAD)):
-        if (searched := len(data)) >= _LONGEST_HEAD:
-            raise _Refusal(HTTPStatus.REQUEST_HEADER_FIELDS_TOO_LARGE)
+    while not (end := _END_OF_HEAD.search(data, searched - 2, _MAX_HEAD_BYTES)):
+        if (searched := len(data)) >= _MAX_HEAD_BYTES:
+            raise _HttpError(HTTPStatus.REQUEST_HEADER_FIELDS_TOO_LARGE)
         data += more()
     head = data[: end.end()]
     if b"\ntransfer-encoding:" in head.lower():
-        raise _Refusal(HTTPStatus.LENGTH_REQUIRED)
+        raise _HttpError(HTTPStatus.LENGTH_REQUIRED)
     length = int(found[1]) if (found := _LENGTH.search(head)) else 0
-    if length > _LONGEST_BODY:
-        raise _Refusal(HTTPStatus.REQUEST_ENTITY_TOO_LARGE)
+    if length > _MAX_BODY_BYTES:
+        raise _HttpError(HTTPStatus.REQUEST_ENTITY_TOO_LARGE)
     while len(data) < len(head) + length:
         data += more()
     return data
@@ -146,10 +142,5 @@ def _refuse(connection: socket.socket, status: HTTPStatus) -> None:
     connection.sendall(f"{head}\r\n\r\n".encode())
     connection.shutdown(socket.SHUT_WR)
     for _ in range(64):  # closing on unread data would reset the connection, and lose the answer
-        if not connection.recv(_LONGEST_HEAD):
+        if not connection.recv(_MAX_HEAD_BYTES):
             break
-
-
-@Request.application
-def _ask_again(request: Request) -> Response:
-    return redirect(request.full_path, HTTPStatus.TEMPORARY_REDIRECT)

@@ -1,0 +1,102 @@
+"""The process of one of `serve`'s workers."""
+
+import mmap
+import os
+import signal
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from math import inf
+from typing import Any, TypeVar
+
+from gevent import Timeout
+from gevent.queue import Queue
+
+from nexrun.errors import NexrunError
+from nexrun.protocol.channel import BufferedConnection, socket_pair
+from nexrun.protocol.messages import Failed, Loaded, Ready, Result, ToScheduler
+from nexrun.protocol.status_page import StatusPage
+from nexrun.scheduler.worker_handle import WorkerHandle
+from nexrun.system.logs import log
+from nexrun.system.spawn import ProcessGroup, exit_text, watch_exit, worker_command
+from nexrun.timers.real import real_clock
+from nexrun.triggers.durations import format_duration
+from nexrun.version import VERSION_MISMATCH, __version__
+
+T = TypeVar("T")
+
+START_TIMEOUT_SECONDS = 300.0
+
+
+class WorkerProcess(WorkerHandle):
+    def __init__(
+        self,
+        variables: Mapping[str, str],
+        on_message: Callable[["WorkerProcess", ToScheduler], object],
+        on_exit: Callable[["WorkerProcess", int], object],
+    ) -> None:
+        ours, theirs = socket_pair()
+        page_fd, clock = StatusPage.new_file(), real_clock()
+        page, self._connection = StatusPage(page_fd), BufferedConnection(ours)
+        try:
+            command = worker_command("serve", theirs, page_fd)
+            self._group = ProcessGroup(command, env=variables, pass_fds=[theirs, page_fd])
+        except OSError as error:
+            self._connection.close()
+            raise NexrunError(f"the worker could not be started: {error}") from None
+        finally:
+            os.close(theirs)
+            os.close(page_fd)
+        super().__init__(clock, self._connection, page, self._group.pid)
+        self.born = clock.monotonic()
+        self.loaded: Loaded | None = None
+        self.ready = self.retired = self.exiting = False
+        self.replace_soon = False
+        """Once it is replaced, it gives up its waiting runs: it is held, or too large."""
+        self.cancel_at = self.kill_at = inf
+        self.kill_reason: str | None = None
+        self.holder_result: Result | None = None
+        """What is recorded for the run that it was killed for."""
+        self._inbox: Queue[Loaded | Ready | Failed] = Queue()
+        self._on_message, self._on_exit = on_message, on_exit
+        watch_exit(self.pid, self._exited)
+        # A job may close the channel, or exec another program. Such a worker is of no more use.
+        self._connection.listen(self._receive, lambda: self._group.signal(signal.SIGKILL))
+
+    def expect(self, kind: type[T]) -> T:
+        """Wait for the next step of its start. Raises if that fails."""
+        left = self.born + START_TIMEOUT_SECONDS - self._clock.monotonic()
+        late = f"the worker did not start within {format_duration(START_TIMEOUT_SECONDS)}"
+        with Timeout(max(left, 0), NexrunError(late)):
+            message = self._inbox.get()
+        if isinstance(message, Failed):
+            raise NexrunError(message.error)
+        assert isinstance(message, kind)
+        return message
+
+    def kill(self, why: str | None = None, holder_outcome: str = "interrupted") -> None:
+        """`why` completes a sentence about whatever has its loop."""
+        if why is not None and self.kill_reason is None:
+            self.kill_reason = f"{self.describe_holder()} {why}"
+            self.holder_result = Result(holder_outcome, f"it {why}, so its worker was killed")
+            log.error(f"the worker is killed: {self.kill_reason}", worker=self.pid)
+        self._group.signal(signal.SIGKILL)
+
+    def memory_bytes(self) -> int:
+        with suppress(OSError), open(f"/proc/{self.pid}/statm") as file:
+            return int(file.read().split()[1]) * mmap.PAGESIZE
+        return 0
+
+    def _receive(self, message: Any) -> None:
+        self._on_message(self, message)
+        if isinstance(message, Loaded | Ready | Failed):
+            self._inbox.put(message)
+
+    def _exited(self, code: int) -> None:
+        self._connection.drain()
+        self._connection.close()
+        self._group.close()
+        error = f"the worker ended while starting: {exit_text(code)}"
+        if code == VERSION_MISMATCH:
+            error = f"the daemon is nexrun {__version__}, and another is installed now; restart it"
+        self._inbox.put(Failed(error))
+        self._on_exit(self, code)

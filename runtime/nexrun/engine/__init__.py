@@ -1,1 +1,0 @@
-"""A slot travels one way: scheduler (when), admission (whether), executor (how), journal."""

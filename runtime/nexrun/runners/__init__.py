@@ -1,1 +1,0 @@
-"""Running users' code, in a greenlet or a process, and ending it when its time is up."""

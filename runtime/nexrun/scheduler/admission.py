@@ -1,0 +1,163 @@
+"""May this run start? Pauses, copies, locks and limits all decide here, and nowhere else."""
+
+from collections.abc import Callable
+from math import inf
+from typing import NamedTuple
+
+from nexrun.config import Limits
+from nexrun.ledger.models import pause_of
+from nexrun.scheduler.lease import Lease
+from nexrun.scheduler.limiter import ConcurrencyLimiter
+from nexrun.scheduler.locks import UNREACHABLE, Locks
+from nexrun.scheduler.run import Run, RunEnded, Source, Steps
+from nexrun.scheduler.writer import LedgerWriter
+from nexrun.system.hostlocks import HostLocks
+from nexrun.timers.clock import Clock
+from nexrun.triggers.durations import format_duration
+
+FIRST_BACKOFF_SECONDS, MAX_BACKOFF_SECONDS = 5.0, 600.0
+
+
+class _Backoff(NamedTuple):
+    run: int
+    seconds: float
+    until: float
+
+
+class Admission:
+    """Its methods raise `RunEnded` for a run that is not to start."""
+
+    def __init__(
+        self,
+        clock: Clock,
+        writer: LedgerWriter,
+        host: HostLocks | None,
+        lease: Lease,
+        limits: Limits,
+        wake: Callable[[Run], object],
+        kill: Callable[[int, str], object],
+    ) -> None:
+        self.copies: dict[str, int] = {}
+        self.runs = ConcurrencyLimiter(limits.max_runs, "runs at once", wake)
+        self.backoffs: dict[str, _Backoff] = {}
+        """Tasks that have crashed a worker, until a run of theirs ends by itself."""
+        self.holders: dict[str, Run] = {}
+        """Runs that hold a worker for so long that it was replaced, by their task."""
+        self._clock = clock
+        self._writer = writer
+        self._lease = lease
+        self._kill = kill
+        self._max_copies = limits.max_copies
+        self._locks = Locks(clock, writer, host, wake)
+        self._processes = ConcurrencyLimiter(limits.max_processes, "child processes", wake)
+
+    def set_limits(self, limits: Limits) -> None:
+        self._max_copies = limits.max_copies
+        self.runs.resize(limits.max_runs)
+        self._processes.resize(limits.max_processes)
+
+    def back_off(self, run: Run) -> None:
+        """The run has crashed its worker, which cost other tasks their runs."""
+        before = self.backoffs.get(run.spec.name)
+        seconds = min(2 * before.seconds, MAX_BACKOFF_SECONDS) if before else FIRST_BACKOFF_SECONDS
+        self.backoffs[run.spec.name] = _Backoff(run.id, seconds, self._clock.monotonic() + seconds)
+
+    def skip_reason(self, run: Run) -> str | None:
+        """What stands against the task as a whole. A manual run overrides it."""
+        name, pauses = run.spec.name, self._writer.pauses
+        if not (pauses or self.backoffs or self.holders) or run.source is Source.MANUAL:
+            return None
+        if pause := pause_of(pauses, name, self._clock.wall()):
+            return pause.describe(run.spec.zone)
+        if (holder := self.holders.get(name)) is not None:
+            return f"run {holder.id} still held a worker"
+        if (backoff := self.backoffs.get(name)) and self._clock.monotonic() < backoff.until:
+            span = format_duration(backoff.seconds)
+            return f"run {backoff.run} crashed the worker, so the task was backed off for {span}"
+        return None
+
+    def is_uncontended(self, run: Run) -> bool:
+        """Whether no other run stands in its way."""
+        name, policy = run.spec.name, run.spec.policy
+        copies = self.copies.get(name, 0)
+        if copies and (policy.overlap or copies >= (policy.max_copies or self._max_copies)):
+            return False
+        if policy.locks and any(f"lock {lock.name}" in self._locks.held for lock in policy.locks):
+            return False
+        return self.runs.has_room(name)
+
+    def takes_fleet_locks(self, run: Run) -> bool:
+        return not self._writer.is_local(run.task)
+
+    def admit(self, run: Run) -> None:
+        """The checks that come before the task's filters."""
+        if reason := self.skip_reason(run):
+            raise RunEnded("skipped", reason)
+        name = run.spec.name
+        if (copies := self.copies.get(name, 0)) >= (run.spec.policy.max_copies or self._max_copies):
+            most = run.spec.policy.max_copies or self._max_copies
+            some = f"{most:,} {'copy was' if most == 1 else 'copies were'}"
+            raise RunEnded("skipped", f"{some} still going")
+        self.copies[name], run.counted = copies + 1, True
+
+    def take_locks(self, run: Run) -> Steps[None]:
+        policy = run.spec.policy
+        if policy.overlap:
+            yield from self._exclude_own_task(run, policy.overlap)
+        for lock, timeout in policy.locks:
+            holder = yield from self._locks.take(
+                run, f"lock {lock}", inf if run.always_waits else timeout
+            )
+            if holder is not None:
+                waited = f", after waiting {format_duration(timeout)}" if timeout else ""
+                raise RunEnded("skipped", f"{_named(holder)} held the lock {lock!r}{waited}")
+
+    def take_places(self, run: Run) -> Steps[None]:
+        """Before each attempt."""
+        spec = run.spec
+        in_process = spec.program is None and not spec.policy.isolated
+        for limiter in (self.runs,) if in_process else (self._processes, self.runs):
+            if limiter.has_room(spec.name):
+                limiter.enter(run, spec.name)
+            else:
+                yield from limiter.wait_for_room(run, spec.name)
+        if not run.started and not self._lease.allows(run):
+            raise RunEnded("skipped", UNREACHABLE)
+
+    def leave_places(self, run: Run) -> None:
+        places, run.places = run.places, ()
+        for limiter in places:
+            limiter.leave(run.spec.name)
+
+    def release(self, run: Run) -> None:
+        """Give back whatever the run was given."""
+        name = run.spec.name
+        if run.counted and (left := self.copies.pop(name) - 1):
+            self.copies[name] = left
+        self.leave_places(run)
+        if run.locks:
+            self._locks.release_all(run)
+        if self.holders and self.holders.get(name) is run:
+            del self.holders[name]
+        if self.backoffs and run.outcome in ("succeeded", "failed"):
+            self.backoffs.pop(name, None)
+
+    def _exclude_own_task(self, run: Run, overlap: str) -> Steps[None]:
+        locks, own, queue_lock = self._locks, f"task {run.spec.name}", f"next {run.spec.name}"
+        if overlap == "skip" or run.always_waits:
+            holder = yield from locks.take(run, own, inf if run.always_waits else 0)
+            if holder is not None:
+                raise RunEnded("skipped", f"{_named(holder)} was still going")
+            return
+        # One run may wait: the holder of a second lock.
+        if (waiting := (yield from locks.take(run, queue_lock))) is not None:
+            raise RunEnded("skipped", f"{_named(waiting)} was already waiting for its turn")
+        if (holder := (yield from locks.take(run, own))) is not None:
+            if overlap == "replace" and holder:
+                self._kill(holder, f"replaced by run {run.id}")
+            yield from locks.take(run, own, inf)
+        locks.release(run, queue_lock)
+
+
+def _named(run: int) -> str:
+    return f"run {run}" if run > 0 else "another run"

@@ -1,0 +1,52 @@
+"""Joining a state folder's ledger as one of its nodes."""
+
+import os
+import time
+from collections.abc import Mapping
+from functools import partial
+
+from gevent import Timeout
+
+from nexrun.ledger import controls, nodes, queries, schema
+from nexrun.ledger.database import Database, LedgerError, connect
+from nexrun.ledger.models import Node, Pause
+from nexrun.scheduler.io_thread import IOThread
+from nexrun.scheduler.offline import OfflineClaims, OfflineMarker
+from nexrun.scheduler.writer import LedgerAccess
+from nexrun.system.state import StateFolder
+
+# How long a statement may wait for a lock on the file, or for the server.
+_FILE_LOCK_SECONDS, _SERVER_WRITE_SECONDS, _SERVER_READ_SECONDS = 1.0, 5.0, 60.0
+
+
+def open_ledger(state: StateFolder, url: str, role: str) -> LedgerAccess:
+    """Raises if the ledger is damaged or too new. One that is only out of reach is tried later."""
+    writer = connect(url, state, _FILE_LOCK_SECONDS, partial(_timeout, _SERVER_WRITE_SECONDS))
+    reader = connect(url, state, _FILE_LOCK_SECONDS, partial(_timeout, _SERVER_READ_SECONDS))
+    pauses, last_claimed = ({}, 0) if reader.shared else _first_look(reader)
+    id = int.from_bytes(os.urandom(6))
+    state.locks.take(nodes.life_lock(id))
+    now = int(time.time() * 1000)
+    me = Node(id, state.host(), nodes.lock_domain_of(state), os.getpid(), role, now)
+    offline = None
+    if role == "serve":
+        offline = OfflineClaims(OfflineMarker(state), IOThread(), last_claimed)
+    return LedgerAccess(me, writer, IOThread(), reader, IOThread(), offline, pauses)
+
+
+def _first_look(db: Database) -> tuple[Mapping[str, Pause], int]:
+    """Read the pauses and the last slot claimed. They hold even if the file cannot be written."""
+    try:
+        with db.transaction(writing=False):
+            found = schema.format_of(db)
+            db.verify()
+            if found:
+                return controls.pauses(db), queries.last_claimed(db)
+    except LedgerError:
+        db.close()
+    return {}, 0
+
+
+def _timeout(seconds: float, error: Exception) -> Timeout:
+    """gevent has made the wait cooperative in the ledger's threads too."""
+    return Timeout(seconds, error)

@@ -1,0 +1,104 @@
+"""Locks that runs hold. Each is taken in this process, then on the host, then in the fleet."""
+
+from collections.abc import Callable
+from functools import partial
+
+from nexrun.ledger import locks
+from nexrun.scheduler.run import Run, RunEnded, Steps, wait
+from nexrun.scheduler.writer import LedgerWriter
+from nexrun.system.hostlocks import HostLocks
+from nexrun.timers.clock import Clock
+
+UNREACHABLE = "this host could not reach the ledger"
+_POLL_SECONDS = 0.1  # another process does not tell us when it lets go
+
+
+class Locks:
+    """The host's locks keep a daemon apart from a `schedule:run` that began before it."""
+
+    def __init__(
+        self,
+        clock: Clock,
+        writer: LedgerWriter,
+        host: HostLocks | None,
+        wake: Callable[[Run], object],
+    ) -> None:
+        self.held: dict[str, Run] = {}
+        self._clock = clock
+        self._writer = writer
+        self._host = host
+        self._wake = wake
+        self._queues: dict[str, dict[Run, None]] = {}
+
+    def take(self, run: Run, name: str, timeout: float = 0) -> Steps[int | None]:
+        """Returns None if the run has the lock; otherwise the id of the run that does, or 0."""
+        overtaking = name in self._queues and name not in self.held
+        holder = 0 if overtaking else (yield from self._try(run, name))
+        if holder is None or not timeout:
+            return holder
+        queue = self._queues.setdefault(name, {})
+        queue[run] = None
+        deadline = self._clock.monotonic() + timeout
+        try:
+            while holder is not None and (left := deadline - self._clock.monotonic()) > 1e-6:
+                polls = next(iter(queue)) is run and name not in self.held
+                yield from wait(run, min(left, _POLL_SECONDS) if polls else left)
+                if next(iter(queue)) is run:  # only the first tries
+                    holder = yield from self._try(run, name)
+        finally:
+            del queue[run]
+            if not queue:
+                del self._queues[name]
+            elif name not in self.held:
+                self._wake_first(name)
+        return holder
+
+    def release(self, run: Run, name: str) -> None:
+        """Let go of one lock early."""
+        if not self._writer.is_local(run.task):
+            self._writer.submit(partial(locks.release, name=name, run=run.id))
+        self._drop(run, name)
+        self._wake_first(name)
+
+    def release_all(self, run: Run) -> None:
+        """The fleet's locks go when the run's result is written."""
+        for name in run.locks:
+            self._drop(run, name)
+            self._wake_first(name)
+
+    def _try(self, run: Run, name: str) -> Steps[int | None]:
+        if (other := self.held.get(name)) is not None:
+            return other.id
+        if self._host is not None and not self._host.take(name, max(run.id, 0)):
+            return self._host.holder(name, near=run.id) or 0
+        self.held[name] = run
+        run.locks += (name,)
+        if self._writer.is_local(run.task):
+            return None
+        answers: list[int | None] = []
+
+        def on_answer(holder: int | None) -> None:
+            answers.append(holder)
+            self._wake(run)
+
+        self._writer.take_lock(name, run, on_answer)
+        while not answers:
+            yield from wait(run, until=0)
+        if answers[0] is None:
+            raise RunEnded("skipped", UNREACHABLE)
+        if answers[0] == run.id:
+            return None
+        self._drop(run, name)
+        if next(iter(self._queues.get(name, [run]))) is not run:
+            self._wake_first(name)
+        return answers[0]
+
+    def _drop(self, run: Run, name: str) -> None:
+        run.locks = tuple(held for held in run.locks if held != name)
+        del self.held[name]
+        if self._host is not None:
+            self._host.release(name)
+
+    def _wake_first(self, name: str) -> None:
+        if queue := self._queues.get(name):
+            self._wake(next(iter(queue)))

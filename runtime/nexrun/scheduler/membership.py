@@ -1,0 +1,147 @@
+"""The other nodes on the ledger: polling for their deaths and kills, and keeping the lease."""
+
+from collections.abc import Mapping
+from math import inf
+from typing import NamedTuple
+
+from nexrun.ledger import controls, nodes
+from nexrun.ledger.batch import WriteResult
+from nexrun.ledger.models import Node, RunRecord, TaskState
+from nexrun.ledger.transaction import WriteTransaction
+from nexrun.scheduler.clock_monitor import ClockMonitor
+from nexrun.scheduler.executor import Executor
+from nexrun.scheduler.lease import Lease
+from nexrun.scheduler.run import Run, Source
+from nexrun.scheduler.writer import LedgerWriter
+from nexrun.system.hostlocks import HostLocks
+from nexrun.system.logs import log
+from nexrun.timers.clock import Clock
+
+_TICK_SECONDS, _IDLE_TICK_SECONDS, _IDLE_POLL_SECONDS = 1.0, 4.0, 30.0
+# After the ledger's own outage every lease has run out. Give the living time to renew theirs.
+_RECONNECT_GRACE_SECONDS = 3.0
+
+
+class PollResult(NamedTuple):
+    alive: list[Node]
+    dead: list[Node]
+    taken_over: list[RunRecord]
+    kills: list[tuple[int, str]]
+    now: int
+
+
+class Membership:
+    def __init__(
+        self,
+        clock: Clock,
+        writer: LedgerWriter,
+        executor: Executor,
+        lease: Lease,
+        clock_monitor: ClockMonitor,
+        host: HostLocks | None,
+    ) -> None:
+        self.share = (0, 1)
+        """This node's rank in its fleet, and the size of the fleet."""
+        self._clock = clock
+        self._writer = writer
+        self._executor = executor
+        self._lease = lease
+        self._clock_monitor = clock_monitor
+        self._host = host
+        self._recoverable_tasks: Mapping[str, TaskState] | None = None
+        self._has_peers = False
+        self._timer = 0
+        self._polled_at = -inf
+        self._online_since = inf
+
+    def start(self) -> None:
+        self._tick()
+
+    def stop(self) -> None:
+        self._clock.cancel(self._timer)
+
+    def recover_for(self, tasks: Mapping[str, TaskState] | None) -> None:
+        """While a node schedules, it clears up after dead ones, and retries runs of its tasks."""
+        self._recoverable_tasks = tasks
+        if tasks is not None:
+            self._poll()
+
+    def on_written(self, result: WriteResult, began: float) -> None:
+        self._online_since = min(self._online_since, self._clock.monotonic())
+        if result.server_offset_ms is None:
+            return
+        self._lease.renewed(began)
+        if result.taken_for_dead:
+            self._cancel_leased_runs("the other hosts took this one for dead")
+        step_ms = self._clock_monitor.follow_server(*result.server_offset_ms)
+        if step_ms > _RECONNECT_GRACE_SECONDS * 1000:  # every lease has aged by that much
+            self._online_since = self._clock.monotonic()
+
+    def on_offline(self) -> None:
+        self._online_since = inf
+
+    def _tick(self) -> None:
+        self._clock_monitor.check()
+        shared, now = self._writer.db.shared, self._clock.monotonic()
+        busy = shared or self._has_peers or self._recoverable_tasks is None
+        seconds = _TICK_SECONDS if busy else _IDLE_TICK_SECONDS
+        if shared and (left := self._lease.seconds_left()) > 0:
+            seconds = min(seconds, left)
+        elif shared:
+            why = "this host could not reach the ledger, and was about to lose its locks"
+            self._cancel_leased_runs(why)
+        if busy or now - self._polled_at >= _IDLE_POLL_SECONDS:
+            self._poll()
+        self._timer = self._clock.call_at(now + seconds, self._tick)
+
+    def _cancel_leased_runs(self, reason: str) -> None:
+        for run in [run for run in self._executor.runs if self._lease.is_needed_by(run)]:
+            self._executor.cancel(run, reason)
+
+    def _poll(self) -> None:
+        self._polled_at = self._clock.monotonic()
+        self._writer.submit(self._poll_in_txn, self._on_poll)
+
+    def _poll_in_txn(self, tx: WriteTransaction) -> PollResult:
+        """Runs in the ledger's thread."""
+        db, me, tasks, host = tx.db, tx.me, self._recoverable_tasks, self._host
+        leapt = tx.now - self._clock.wall() > _RECONNECT_GRACE_SECONDS * 1000
+        online_for = self._clock.monotonic() - self._online_since
+        leases_count = not leapt and online_for > _RECONNECT_GRACE_SECONDS
+        found = PollResult([], [], [], controls.kills_for(db, me.id), tx.now)
+        for id, _ in found.kills:
+            controls.confirm_kill(db, id)
+        for node in [node for node in nodes.not_stopped(db) if node.id != me.id]:
+            if host is not None and nodes.is_alive(db, node, me.lock_domain, host, tx.now):
+                found.alive.append(node)
+            elif tasks is not None and (
+                leases_count or node.lock_domain == me.lock_domain or not db.shared
+            ):
+                by_key = {task.key: task for task in list(tasks.values())}
+                found.dead.append(node)
+                found.taken_over.extend(nodes.recover_dead_node(tx, node, by_key))
+        return found
+
+    def _on_poll(self, found: PollResult) -> None:
+        self._has_peers = bool(found.alive)
+        for node in found.dead:
+            event = "a daemon had died: its runs count as interrupted"
+            log.warning(event, host=node.host, pid=node.pid)
+        for record in found.taken_over:
+            run = Run(record.task, record.slot)
+            vars(run).update(vars(record), source=Source.RECOVERY)
+            self._writer.save_progress(run)
+            self._executor.submit([run])
+        for id, reason in found.kills:
+            if (killed := self._executor.find(id)) is not None:
+                self._executor.cancel(killed, reason)
+        if self._writer.db.shared:
+            me = self._writer.me
+            others = [
+                node.id
+                for node in found.alive
+                if found.now - node.seen < _RECONNECT_GRACE_SECONDS * 1000
+                and node.role == "serve"
+                and node.lock_domain != me.lock_domain
+            ]
+            self.share = sum(id < me.id for id in others), len(others) + 1

@@ -1,0 +1,89 @@
+"""A run that is claimed and not yet recorded, as the scheduler sees it."""
+
+from collections.abc import Callable, Generator
+from enum import Enum, auto
+from math import inf
+from typing import TYPE_CHECKING, TypeVar
+
+from nexrun.ledger.models import RunRecord, TaskState
+from nexrun.protocol.messages import Action, Result, RunInfo, StepDone
+
+if TYPE_CHECKING:
+    from nexrun.scheduler.limiter import ConcurrencyLimiter
+    from nexrun.scheduler.worker_handle import WorkerHandle
+
+T = TypeVar("T")
+
+Steps = Generator[float, None, T]
+"""A part of a run's life that can wait, at a tenth of a greenlet's cost.
+
+It yields the most seconds to wait. It may be resumed sooner, also for no reason, so each wait is a
+loop around its own condition.
+"""
+
+
+class Source(Enum):
+    SCHEDULE = auto()
+    AT_START = auto()
+    MANUAL = auto()
+    CATCH_UP = auto()  # one of the slots of `catch_up(every=True)`
+    RECOVERY = auto()  # the next attempt of a dead node's run
+
+
+class Run(RunRecord):
+    source = Source.SCHEDULE
+    start_at = 0.0
+    """For a run that is sent ahead, the monotonic time of its slot."""
+    steps: Steps[None] | None = None
+    timer = 0
+    cancel_reason: str | None = None
+    waits_until = 0.0
+    """Above 0 while it only waits: for a lock, a place or a retry."""
+    result: Result | None = None
+    on_finish: tuple[Callable[[], object], ...] = ()
+    on_output: Callable[[str, str], object] | None = None
+
+    # What admission has given it.
+    counted = False
+    locks: tuple[str, ...] = ()
+    places: tuple["ConcurrencyLimiter", ...] = ()
+
+    # Where the dispatcher has it.
+    worker: "WorkerHandle | None" = None
+    ticket = 0
+    action: Action | None = None
+    """The step whose `reply` it waits for."""
+    reply: StepDone | None = None
+
+    def __init__(self, task: TaskState, slot: int) -> None:
+        self.task = task
+        self.slot = slot
+        self.spec = task.spec
+
+    def __str__(self) -> str:
+        return f"run {self.id} of {self.spec.name!r}"
+
+    @property
+    def always_waits(self) -> bool:
+        """For locks and places, whatever its task says: its slot will not come again."""
+        return self.source in (Source.CATCH_UP, Source.RECOVERY)
+
+    def info(self) -> RunInfo:
+        return RunInfo(self.id, self.spec.name, self.slot, self.spec.zone, self.attempt)
+
+
+class RunEnded(Exception):
+    """Ends a run between its steps."""
+
+    def __init__(self, outcome: str, reason: str) -> None:
+        self.result = Result(outcome, reason)
+
+
+def wait(run: Run, seconds: float = inf, until: float = inf) -> Steps[None]:
+    """A wait that can be cancelled. A stop that comes before `until` does so at once."""
+    if run.cancel_reason is None:
+        run.waits_until = until
+        yield seconds
+        run.waits_until = 0.0
+    if run.cancel_reason is not None:
+        raise RunEnded("cancelled", run.cancel_reason)

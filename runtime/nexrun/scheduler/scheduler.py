@@ -1,0 +1,260 @@
+"""The scheduler's parts, put together; the tasks in force; and its life from start to stop."""
+
+from collections import Counter
+from collections.abc import Sequence
+from functools import partial
+
+from nexrun.config import Limits, environment
+from nexrun.errors import NexrunError
+from nexrun.ledger import nodes
+from nexrun.ledger.batch import WriteRequest, WriteResult
+from nexrun.ledger.models import MANUAL, NO_DAEMON, SCHEDULED, MissReason, TaskState
+from nexrun.protocol import messages
+from nexrun.scheduler.claimer import BUSY, Claimer
+from nexrun.scheduler.clock_monitor import ClockMonitor
+from nexrun.scheduler.events import Event, Events
+from nexrun.scheduler.executor import Executor
+from nexrun.scheduler.health import OverdueCheck
+from nexrun.scheduler.lease import Lease
+from nexrun.scheduler.membership import Membership
+from nexrun.scheduler.pruner import Pruner
+from nexrun.scheduler.run import Run, Source
+from nexrun.scheduler.worker_handle import WorkerHandle
+from nexrun.scheduler.writer import LedgerAccess, LedgerWriter
+from nexrun.system.hostlocks import HostLocks
+from nexrun.system.logs import log
+from nexrun.tasks.spec import TaskSpec
+from nexrun.timers.clock import Clock, Waiter
+from nexrun.triggers.trigger import AtStart
+
+_JUMP = MissReason("the clock jumped forward, or the machine was suspended")
+_OUTAGE = MissReason("the ledger could not be reached")
+_REWIND_MS = 5000
+
+
+class Scheduler:
+    """Without `host`'s locks it is alone in the world, as in a simulation."""
+
+    def __init__(
+        self,
+        clock: Clock,
+        ledger: LedgerAccess,
+        host: HostLocks | None,
+        limits: Limits,
+        app: str | None = None,
+        state_dir: str = "",
+        writer_class: type[LedgerWriter] = LedgerWriter,
+    ) -> None:
+        self.clock = clock
+        self.events = Events()
+        self.specs: dict[str, TaskSpec] = {}
+        """Every task of the app, in the order of the code."""
+        self.tasks: dict[str, TaskState] = {}
+        """Those that run in this environment."""
+        self.scheduling = self.draining = False
+        self.lost = Counter(missed=0, interrupted=0)
+        """Slots that this node recorded so, and that never became runs of its own."""
+        self.writer = writer = writer_class(clock, ledger, self)
+        self.lease = Lease(clock, ledger.db.shared)
+        self.executor = executor = Executor(
+            clock, writer, self.events, self.tasks, host, self.lease, limits, app, state_dir
+        )
+        self.dispatcher = executor.dispatcher
+        self.clock_monitor = monitor = ClockMonitor(clock, self._on_clock_jump)
+        self.membership = Membership(clock, writer, executor, self.lease, monitor, host)
+        self.claimer = Claimer(clock, writer, executor, self.membership, monitor, host is not None)
+        self.pruner = Pruner(clock, writer, limits.ledger_size)
+        self.overdue_check = OverdueCheck(clock, writer, self.tasks)
+        self._downtime = NO_DAEMON
+        self._pending_at_start: set[str] = set()  # `at_start` tasks that wait for the ledger
+
+    @property
+    def busy(self) -> bool:
+        """Whether any run is running, or claimed and about to."""
+        return bool(self.executor.runs or self.claimer.in_flight)
+
+    def set_limits(self, limits: Limits) -> None:
+        self.executor.admission.set_limits(limits)
+        self.pruner.max_bytes = limits.ledger_size
+
+    def use_worker(
+        self, worker: WorkerHandle, specs: Sequence[TaskSpec], run_at_start: bool
+    ) -> None:
+        """Put that worker's tasks in force. The first call starts the schedule."""
+        first = not self.scheduling and not self.draining and self.writer.me.role == "serve"
+        if first:
+            self.scheduling = True
+            if self.writer.offline is not None:
+                self.writer.offline.inherit()
+        for name in self.specs.keys() - {spec.name for spec in specs}:
+            self.remove(name)
+        self.specs.clear()
+        self.add(specs, run_at_start)
+        if first:
+            self.writer.register([], self._on_started)
+        self.executor.environment = worker.environment
+        self.dispatcher.use(worker)
+
+    def add(self, specs: Sequence[TaskSpec], run_at_start: bool = True) -> None:
+        """Put tasks in force, replacing those of the same names."""
+        now, here, new = int(self.clock.wall()), environment(), []
+        for spec in specs:
+            old, enabled = self.tasks.get(spec.name), spec.policy.runs_in(here)
+            if old is not None and enabled and _same_slots(old.spec, spec):
+                old.spec = spec  # so a reload leaves its claims as they are
+            else:
+                through = self.claimer.claimed_through(old) if old else 0
+                self.remove(spec.name)
+                if enabled:
+                    new.append(self.tasks.setdefault(spec.name, self._new_task(spec, now, through)))
+            self.specs[spec.name] = spec
+        self.writer.register(new, partial(self._schedule, new, None, run_at_start))
+
+    def remove(self, name: str) -> None:
+        self.specs.pop(name, None)
+        if (task := self.tasks.pop(name, None)) is not None:
+            self.claimer.remove(task)
+
+    def run_manually(self, run: Run) -> None:
+        """Start a run that uses up no slot, and return once it has its id."""
+        run.source, waiter = Source.MANUAL, Waiter(self.clock)
+        self.claimer.start_now(run, MANUAL, waiter.wake)
+        waiter.wait()
+        if not run.id:
+            raise NexrunError(f"the run was not started, since {self.writer.error}")
+
+    def receive(self, worker: WorkerHandle, message: messages.ToScheduler) -> None:
+        """Handle what a worker says of runs and tasks."""
+        match message:
+            case messages.Progress():
+                self.dispatcher.on_progress(worker, message)
+            case messages.StepDone():
+                self.executor.on_step_done(worker, message)
+            case messages.Printed():
+                self.executor.on_printed(worker, message)
+            case messages.Started():
+                self.executor.on_started(worker, message)
+            case messages.Answer() | messages.CommandOutput():
+                worker.on_reply(message)
+            case messages.Environment():
+                worker.environment = message
+                if worker is self.dispatcher.current:
+                    self.executor.environment = message
+            case messages.AddTasks() if worker is self.dispatcher.current:
+                self.add(message.tasks)
+            case messages.RemoveTask() if worker is self.dispatcher.current:
+                self.remove(message.name)
+
+    def drain(self) -> None:
+        """Claim no more slots."""
+        self.draining = True
+        if self.scheduling:
+            self.scheduling = False
+            self.membership.recover_for(None)
+            self.claimer.clear()
+            self.pruner.stop()
+            self.overdue_check.stop()
+            self.writer.submit(partial(nodes.set_role, role="retiring"))
+
+    def cancel_runs(self, reason: str, waiting_past: float | None = None) -> None:
+        """All of them, or only those that would do nothing but wait until that moment."""
+        for run in list(self.executor.runs):
+            if waiting_past is None or run.waits_until > waiting_past:
+                self.executor.cancel(run, reason)
+
+    def close(self) -> None:
+        self.drain()
+        self.membership.stop()
+        self.writer.close(nodes.leave)
+
+    def on_written(self, request: WriteRequest, result: WriteResult, began: float) -> None:
+        if request.join and result.last_served is not None:
+            self._downtime = NO_DAEMON._replace(down=(result.last_served, int(self.clock.wall())))
+        self.membership.on_written(result, began)
+        self.pruner.on_written(request.results, result.added_bytes)
+        self.lost.update(result.lost)
+        for kind, task, reason, record in result.health_changes:
+            run = record if isinstance(record, Run) else None
+            self.events.emit(Event(f"task_{kind}", task, reason, run))
+        if result.pauses and self.dispatcher.current is not None:  # they are admitted anew
+            self.dispatcher.recall_unstarted(self.dispatcher.current)
+
+    def on_offline(self, error: Exception) -> None:
+        self.membership.on_offline()
+        self.events.emit(Event("ledger_down", None, str(error)))
+
+    def on_online(self) -> None:
+        self.events.emit(Event("ledger_up"))
+        self._register_again(_OUTAGE)
+
+    def _new_task(self, spec: TaskSpec, now: int, claimed_through: int) -> TaskState:
+        """Its cursor is where it begins if the ledger does not know its schedule."""
+        cursor = first_seen = max(now, claimed_through)
+        once_a_boot = isinstance(spec.trigger, AtStart) and spec.trigger.boot
+        if spec.timing.frequency.once is not None:
+            cursor = max(now - int(spec.policy.catch_up * 1000) - 1, claimed_through)
+        elif once_a_boot:
+            cursor = 0
+        per_host = self.writer.db.shared and (spec.policy.on_every_server or once_a_boot)
+        scope = self.writer.me.host if per_host else ""
+        if not self.scheduling:
+            return TaskState(spec, scope, "", 0, first_seen)
+        return TaskState(spec, scope, spec.fingerprint, cursor, first_seen)
+
+    def _on_started(self) -> None:
+        self._downtime = NO_DAEMON
+        if self.scheduling:
+            self.membership.recover_for(self.tasks)
+            self.pruner.start()
+
+    def _schedule(self, tasks: list[TaskState], why: MissReason | None, run_at_start: bool) -> None:
+        """Hand registered tasks to the claimer, and start those that run at a start or a boot."""
+        if not self.scheduling:
+            return
+        current = [task for task in tasks if self.tasks.get(task.spec.name) is task]
+        for task in current:
+            self.claimer.remove(task)
+        self.claimer.add(current, why or self._downtime)
+        for task in current:
+            if isinstance(trigger := task.spec.trigger, AtStart):
+                run, name = Run(task, int(self.clock.wall())), task.spec.name
+                run.source = Source.AT_START
+                if trigger.boot and not task.cursor and self.writer.error is None:
+                    self.claimer.start_now(run, SCHEDULED)
+                elif not trigger.boot and (run_at_start or name in self._pending_at_start):
+                    self._pending_at_start.discard(name)
+                    self.claimer.start_now(run, MANUAL, partial(self._keep_if_denied, run))
+        if any(task.spec.policy.expect_success for task in current):
+            self.overdue_check.check_in(0)
+
+    def _keep_if_denied(self, run: Run) -> None:
+        if not run.id:
+            self._pending_at_start.add(run.spec.name)
+
+    def _register_again(self, why: MissReason) -> None:
+        """Go on from the cursors in the ledger."""
+        if self.scheduling:
+            tasks = list(self.tasks.values())
+            for task in tasks:
+                task.cursor = max(task.cursor, self.claimer.claimed_through(task))
+                self.claimer.remove(task)
+            self.writer.register(tasks, partial(self._schedule, tasks, why, False))
+
+    def _on_clock_jump(self, ms: float) -> None:
+        if abs(ms) > _REWIND_MS:
+            log.warning("the clock was set, or the machine was suspended", seconds=round(ms / 1000))
+        if ms < -_REWIND_MS:
+            self._register_again(BUSY)
+        else:
+            self.claimer.replan(_JUMP)
+
+
+def _same_slots(old: TaskSpec, new: TaskSpec) -> bool:
+    """Whether the ledger and the claimer can go on as they are."""
+
+    def registered(spec: TaskSpec) -> tuple[object, ...]:
+        policy = spec.policy
+        kept = policy.on_every_server, policy.keep_runs, policy.keep_days, policy.expect_success
+        return spec.fingerprint, spec.zone, spec.starts_in_worker, kept
+
+    return registered(old) == registered(new) and not isinstance(new.trigger, AtStart)

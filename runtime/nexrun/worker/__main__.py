@@ -1,0 +1,18 @@
+"""`python -m nexrun.worker VERSION ROLE FD...`: how the scheduler starts these processes."""
+
+import sys
+from importlib import import_module
+
+from nexrun.errors import NexrunError
+from nexrun.system.patching import patch
+from nexrun.version import VERSION_MISMATCH, __version__
+
+version, role, *fds = sys.argv[1:]
+if version != __version__:
+    print(f"Error: nexrun {__version__} is installed; restart the daemon", file=sys.stderr)
+    sys.exit(VERSION_MISMATCH)
+try:
+    patch()
+except NexrunError as error:
+    sys.exit(f"Error: {error}")
+import_module(f"nexrun.worker.{role}_main").main(*map(int, fds))

@@ -1,0 +1,170 @@
+"""Calling users' code so that it can be ended: at its deadline, or when it is cancelled.
+
+Code that waits is ended from a timer, here. Code that computes is ended by `watchdog.py`.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from inspect import isawaitable
+from math import inf
+from typing import Any, NoReturn
+
+import gevent
+from greenlet import getcurrent, greenlet
+
+from nexrun import aio
+from nexrun.protocol.messages import deadline_passed
+from nexrun.system.logs import log
+from nexrun.system.tracebacks import stack_text
+from nexrun.worker.run import RunContext, active_run
+
+# From each throw to the next. The first gap is the time that clean-up code gets.
+_THROW_GAPS_SECONDS = (3.0, 0.5, 0.5)
+_NO_KEYWORDS: Mapping[str, Any] = {}
+
+abandoned: set[greenlet] = set()
+"""Greenlets that could not be ended. Freeing one would run it again."""
+
+
+class DeadlineExceeded(gevent.Timeout):
+    def __init__(self, seconds: float | None) -> None:
+        super().__init__()
+        self.seconds = seconds
+
+    def __str__(self) -> str:
+        return str(deadline_passed(self.seconds).reason)
+
+
+class Cancelled(BaseException):
+    """Thrown into a run that is killed, replaced or stopped."""
+
+
+class CancelScope:
+    """One call of users' code. When it is `due`, an exception is thrown into it."""
+
+    error: BaseException | None = None
+    throws = timer = 0
+    deadline = due = inf
+
+    def __init__(self, run: RunContext, timeout: float | None) -> None:
+        self.run = run
+        self.greenlet = getcurrent()
+        self.timeout = timeout
+        if timeout is not None:
+            self.deadline = run.owner.clock.monotonic() + timeout
+            self._plan(self.deadline)
+
+    def cancel(self, reason: str) -> None:
+        if self.error is None:
+            self.error = Cancelled(reason)
+            self._plan(self.run.owner.clock.monotonic())
+
+    def extend(self, seconds: float) -> None:
+        """Other code has held the loop for this long, which is not charged to this run."""
+        if self.due < inf and (self.error is None or self.throws):
+            self.deadline += seconds
+            self._plan(self.due + seconds)
+
+    def target_greenlet(self) -> greenlet:
+        """Where the run's code is: in its own greenlet, or in a step of the asyncio loop."""
+        context = aio.runner.gr_context if aio.runner else None
+        if aio.runner and context and context.get(active_run) is self.run:
+            return aio.runner
+        return self.greenlet
+
+    def next_error(self) -> BaseException:
+        """Return what to throw now, and plan the throw after it."""
+        self.error = self.error or DeadlineExceeded(self.timeout)
+        gap = _THROW_GAPS_SECONDS[min(self.throws, len(_THROW_GAPS_SECONDS) - 1)]
+        self.throws += 1
+        self._plan(self.run.owner.clock.monotonic() + gap)
+        return self.error.with_traceback(None)
+
+    @property
+    def exhausted(self) -> bool:
+        return self.throws >= len(_THROW_GAPS_SECONDS)
+
+    def abandon(self, stack: str) -> None:
+        run = self.run
+        abandoned.add(self.greenlet)
+        run.owner.clock.cancel(self.timer)
+        run.scope = None
+        for child in run.children:
+            child.kill(block=False)
+        event = "code that could not be ended was abandoned"
+        log.error(event, task=run.name, run=run.id, stack=stack)
+        run.owner.abandon(run, self.error or Cancelled(), stack)
+
+    def _plan(self, due: float) -> None:
+        clock = self.run.owner.clock
+        clock.cancel(self.timer)
+        self.due, self.timer = due, clock.call_at(due, self._throw)
+
+    def _throw(self) -> None:
+        target = self.target_greenlet()
+        if not self.exhausted or target is not self.greenlet:
+            target.throw(self.next_error())
+            return
+        self.abandon(stack_text(target.gr_frame))
+        if (watchdog := self.run.owner.watchdog) is not None:
+            # Left in its wait, it would be woken again. So break that wait, refuse it any
+            # other, and let the signal suspend it for good.
+            target.switch_out = _refuse_to_wait  # type: ignore[attr-defined]
+            watchdog.check_now()
+            target.throw(Cancelled())
+
+
+def _refuse_to_wait() -> NoReturn:
+    raise Cancelled
+
+
+def suspend_forever() -> NoReturn:
+    while True:
+        greenlet.switch(gevent.get_hub())
+
+
+def call_in_scope(
+    run: RunContext,
+    timeout: float | None,
+    fn: Callable[..., Any],
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] = _NO_KEYWORDS,
+) -> Any:
+    """Call and await `fn`. If it was due to be ended, that is raised, whatever it did."""
+    if run.cancel_reason is not None and run.outcome == "running":  # its last hooks still run
+        raise Cancelled(run.cancel_reason)
+    scope = run.scope = CancelScope(run, timeout)
+    if (watchdog := run.owner.watchdog) is not None:
+        watchdog.announce(run)
+    try:
+        result = fn(*args, **kwargs) if kwargs else fn(*args)
+        if result is not None and isawaitable(result):
+            result = aio.wait(result)
+    except BaseException as error:
+        if (overruled := _close(scope)) is not None and overruled is not error:
+            raise overruled from error
+        raise
+    if (scope.timer or run.children) and (overruled := _close(scope)) is not None:
+        raise overruled
+    run.scope = None
+    return result
+
+
+def _close(scope: CancelScope) -> BaseException | None:
+    if scope.greenlet in abandoned:
+        suspend_forever()
+    run, clock = scope.run, scope.run.owner.clock
+    run.scope = None
+    clock.cancel(scope.timer)
+    if scope.error is None and clock.monotonic() > scope.deadline:
+        scope.error = DeadlineExceeded(scope.timeout)
+    if run.children:
+        children, run.children = run.children, ()
+        gevent.killall(children, block=False)
+        gevent.joinall(children, timeout=1)
+    return scope.error
+
+
+def cancel(run: RunContext, reason: str) -> None:
+    run.cancel_reason = run.cancel_reason or reason
+    if run.scope is not None:
+        run.scope.cancel(reason)

@@ -1,0 +1,163 @@
+"""Routing what runs print and log: into their own output, and into the log with their name."""
+
+import io
+import logging
+import sys
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, TextIO
+
+from nexrun.output import without_reserved
+from nexrun.system.imports import when_imported
+from nexrun.system.logs import LEVELS, Fields, log
+from nexrun.system.tracebacks import full_text
+from nexrun.worker.run import RunContext, running_run
+
+if TYPE_CHECKING:
+    from structlog.typing import FilteringBoundLogger
+
+relay: ContextVar[Callable[[str, str], object] | None] = ContextVar("nexrun_relay", default=None)
+"""Takes the output of a command that runs in the daemon for someone else's terminal."""
+
+
+def _logged(run: RunContext | None, level: str, event: str, fields: Fields) -> None:
+    if run is None:
+        log.write(level, event, without_reserved(fields))
+    else:
+        run.own_output().logged(level, event, fields)
+
+
+class Stream(io.TextIOBase):
+    """Stands in for stdout or stderr for good, since swapping them would mix runs' output."""
+
+    encoding = "utf-8"
+    errors = "backslashreplace"
+
+    def __init__(self, name: str, real: TextIO, elsewhere: Callable[[str], object]) -> None:
+        self.name, self.real, self._elsewhere = name, real, elsewhere
+        self.buffer = _Bytes(self)
+
+    def write(self, text: str) -> int:
+        if not isinstance(text, str):
+            raise TypeError(f"write() argument must be str, not {type(text).__name__}")
+        if text:
+            if (run := running_run()) is not None:
+                run.own_output().printed(self.name, text)
+            elif (taker := relay.get()) is not None:
+                taker(self.name, text)
+            else:
+                self._elsewhere(text)
+        return len(text)
+
+    def flush(self) -> None:
+        self.real.flush()
+
+    def close(self) -> None:
+        """One run must not close it for all."""
+
+    def reconfigure(self, **_: object) -> None:
+        """It is unbuffered UTF-8 already."""
+
+    def writable(self) -> bool:
+        return True
+
+    def fileno(self) -> int:
+        return self.real.fileno()
+
+    def isatty(self) -> bool:
+        return running_run() is None and relay.get() is None and self.real.isatty()
+
+
+class _Bytes(io.RawIOBase):
+    def __init__(self, stream: Stream) -> None:
+        self._stream = stream
+
+    def write(self, data: Any) -> int:
+        self._stream.write(str(data, "utf-8", "replace"))
+        return len(data)
+
+    def close(self) -> None:
+        """One run must not close it for all."""
+
+    def writable(self) -> bool:
+        return True
+
+    def fileno(self) -> int:
+        return self._stream.fileno()
+
+
+def route_streams(writer_for: Callable[[int], Callable[[str], object]] | None = None) -> None:
+    """What is printed outside runs goes to the writer for its descriptor, or where it did."""
+    for fd, name in enumerate(("stdout", "stderr"), 1):
+        if not isinstance(real := getattr(sys, name), Stream):
+            setattr(sys, name, Stream(name, real, writer_for(fd) if writer_for else real.write))
+
+
+class _Handler(logging.Handler):
+    def __init__(self, everything: bool) -> None:
+        super().__init__()
+        self._everything = everything
+
+    def createLock(self) -> None:
+        self.lock = None
+
+    def handle(self, record: logging.LogRecord) -> bool:
+        if (run := running_run()) is None and not self._everything:
+            return False
+        try:
+            level = next(
+                (n for n, least in reversed(LEVELS.items()) if record.levelno >= least), "debug"
+            )
+            fields: Fields = {"logger": record.name}
+            if record.exc_info and record.exc_info[1] is not None:
+                fields["exception"] = full_text(record.exc_info[1])
+            _logged(run, level, record.getMessage(), fields)
+        except Exception:
+            self.handleError(record)
+        return True
+
+
+def route_logging() -> None:
+    """Call it after the app has loaded: what the app has set up for itself stays."""
+    root = logging.getLogger()
+    if not any(isinstance(handler, _Handler) for handler in root.handlers):
+        if not root.handlers and root.level == logging.WARNING:
+            root.setLevel(min(log.level, logging.INFO))
+        for handler in root.handlers:
+            if getattr(handler, "stream", None) in (sys.stdout, sys.stderr):
+                handler.addFilter(lambda _: running_run() is None)
+        root.addHandler(_Handler(everything=not root.handlers))
+    when_imported("structlog", _route_structlog)
+
+
+def _route_structlog() -> None:
+    import structlog
+
+    if not structlog.is_configured():
+        structlog.configure([structlog.contextvars.merge_contextvars, _deliver], _wrapper())
+
+
+def logger_for(run: RunContext) -> "FilteringBoundLogger":
+    import structlog
+
+    processors = [structlog.contextvars.merge_contextvars, _deliver]
+    made: FilteringBoundLogger = _wrapper()(run, processors, {})  # type: ignore[call-arg]
+    return made
+
+
+def _wrapper() -> "type[FilteringBoundLogger]":
+    import structlog
+
+    return structlog.make_filtering_bound_logger(min(log.level, logging.INFO))
+
+
+def _deliver(logger: object, method: str, fields: Any) -> Any:
+    import structlog
+
+    if cause := fields.pop("exc_info", None):
+        error = cause if isinstance(cause, BaseException) else sys.exception()
+        fields["exception"] = error and full_text(error)
+    level = {"exception": "error", "warn": "warning", "fatal": "critical"}.get(method, method)
+    run = logger if isinstance(logger, RunContext) else running_run()
+    _logged(run, level if level in LEVELS else "info", str(fields.pop("event", "")), fields)
+    raise structlog.DropEvent

@@ -1,0 +1,27 @@
+"""Running one of the app's click commands inside this process."""
+
+from collections.abc import Mapping, Sequence
+from inspect import isawaitable
+
+import click
+
+from nexrun import aio
+from nexrun.tasks.work import Call, Command, Work
+
+
+def invoke(commands: Mapping[str, click.Command], argv: Sequence[str]) -> None:
+    """Raises SystemExit where the command on its own would exit with a code."""
+    command = commands[argv[0]]
+    try:
+        with command.make_context(f"nexrun {argv[0]}", list(argv[1:])) as context:
+            if isawaitable(result := command.invoke(context)):
+                aio.wait(result)
+    except click.exceptions.Exit as done:
+        raise SystemExit(done.exit_code) from None
+
+
+def as_call(work: Work, commands: Mapping[str, click.Command]) -> Call:
+    if isinstance(work, Command):
+        return Call(invoke, (commands, work.argv), {})
+    assert isinstance(work, Call)
+    return work

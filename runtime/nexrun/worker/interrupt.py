@@ -1,0 +1,60 @@
+"""Raising an exception in running code, from a signal handler, without doing harm."""
+
+import os
+import sys
+import sysconfig
+from opcode import opname
+from types import FrameType
+from typing import NoReturn
+
+import gevent
+
+from nexrun import aio
+from nexrun.system.tracebacks import PACKAGE
+from nexrun.worker.cancellation import call_in_scope
+from nexrun.worker.click_command import invoke
+from nexrun.worker.run import call_in_child
+
+_STDLIB = sysconfig.get_path("stdlib") + os.sep
+# Raising anywhere under these can leave one of their locks held.
+_UNSAFE_PATHS = (
+    PACKAGE,
+    os.path.dirname(gevent.__file__) + os.sep,
+    "<frozen importlib",
+    *(_STDLIB + name for name in ("logging" + os.sep, "threading.py", "queue.py")),
+)
+# These call users' code, which is fair game; their own lines are not.
+_UNSAFE_IF_INNERMOST = _UNSAFE_PATHS + tuple(
+    _STDLIB + name for name in ("contextlib.py", "asyncio", "concurrent", "weakref.py")
+)
+# Where nexrun calls users' code.
+_ENTRIES = {call_in_scope.__code__, invoke.__code__, call_in_child.__code__, aio.ENTRY}
+
+
+def is_safe(frame: FrameType, insist: bool) -> bool:
+    """Whether raising here leaves no lock held. Insisting overlooks all but the innermost frame."""
+    if frame.f_code.co_filename.startswith(_UNSAFE_IF_INNERMOST):
+        return False
+    outer: FrameType | None = frame
+    while outer is not None and not insist and outer.f_code not in _ENTRIES:
+        if outer.f_code.co_filename.startswith(_UNSAFE_PATHS):
+            return False
+        outer = outer.f_back
+    return True
+
+
+def raise_in(frame: FrameType, error: BaseException) -> None:
+    """Before 3.13, Python counts an exception at a loop's jump to the instruction before the loop.
+
+    A `try` or `with` that begins with the loop would miss it. There, a trace function raises it
+    one step later, and Python then turns tracing off again.
+    """
+    jumping = "JUMP_BACKWARD" in opname[frame.f_code.co_code[frame.f_lasti]]
+    if sys.version_info >= (3, 13) or not jumping or sys.gettrace() is not None:
+        raise error
+
+    def trace(*_: object) -> NoReturn:
+        raise error
+
+    frame.f_trace, frame.f_trace_opcodes = trace, True
+    sys.settrace(lambda *_: None)

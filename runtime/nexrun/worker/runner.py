@@ -1,0 +1,296 @@
+"""Doing the steps that the scheduler sends. Each run has one greenlet for all of its steps."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from nexrun.output import Excerpt
+from nexrun.protocol.messages import (
+    SUCCEEDED,
+    Action,
+    Printed,
+    Progress,
+    Result,
+    Start,
+    Started,
+    Step,
+    StepDone,
+    ToScheduler,
+)
+from nexrun.protocol.status_page import STEPS_REACHED, StatusPage
+from nexrun.registry import Registry
+from nexrun.system.tracebacks import full_text
+from nexrun.tasks.task import LAST_HOOKS, Hook, Task
+from nexrun.tasks.work import Shell
+from nexrun.timers.clock import Clock, Waiter
+from nexrun.timers.user_timers import name_of
+from nexrun.worker.cancellation import call_in_scope, cancel
+from nexrun.worker.click_command import as_call
+from nexrun.worker.environment import SharedEnvironment
+from nexrun.worker.event_hooks import EventHooks
+from nexrun.worker.outcome import error_for, result_of
+from nexrun.worker.run import RunContext, active_run
+from nexrun.worker.watchdog import Watchdog
+
+_SEND_OUTPUT_SECONDS = 0.25
+_REPORT_EVERY_STEPS = 128
+
+
+class WorkerRun(RunContext):
+    task: Task
+    action: Action | None = "attempt"
+    """Its next step. None once the scheduler has detached it."""
+    result: Result | None = None
+    started = followed = False
+    waiter: Waiter | None = None
+
+
+class Runner:
+    """`watched` turns on the watchdog, which needs the main thread and a real clock."""
+
+    def __init__(
+        self,
+        app: Registry,
+        clock: Clock,
+        send: Callable[[ToScheduler], object],
+        page: StatusPage,
+        watched: bool,
+    ) -> None:
+        self.clock = clock
+        self.runs: dict[int, WorkerRun] = {}
+        self.watchdog = Watchdog(page, self.runs) if watched else None
+        self.environment = SharedEnvironment(send)
+        self.event_hooks = EventHooks(app, self)
+        self._app = app
+        self._send = send
+        self._page = page
+        self._steps_reached = 0
+        self._succeeded: list[int] = []
+        self._returned: list[int] = []
+        self._report_due = self._orphaned = False
+        self._unsent_output: dict[WorkerRun, None] = {}
+
+    def on_start(self, message: Start) -> None:
+        found = [self._run_for(*fields, "attempt") for fields in message.runs]
+        runs = [run for run in found if run is not None]
+        if message.at > self.clock.monotonic():
+            self.clock.call_at(message.at, self._proceed, *runs)
+        else:
+            self._proceed(*runs)
+
+    def on_step(self, step: Step) -> None:
+        info = step.run
+        if (run := self._run_for(step.ticket, info.task, info.id, info.slot, step.action)) is None:
+            return
+        run.id, run.attempt, run.followed = info.id, info.attempt, step.followed
+        if step.result is not None and step.result != run.result:
+            run.result, run.error = step.result, error_for(step.result, run.task.policy.timeout)
+        if step.action != "attach":
+            self._proceed(run)
+
+    def on_cancel(self, ticket: int, reason: str) -> None:
+        if (run := self.runs.get(ticket)) is not None:
+            cancel(run, reason)
+
+    def on_detach(self, ticket: int) -> None:
+        if (run := self.runs.get(ticket)) is not None and run.waiter is not None:
+            run.action = None
+            run.waiter.wake()
+        else:
+            self._give_back(ticket)
+
+    def cancel_all(self, reason: str) -> None:
+        """The scheduler is gone: end the steps that have begun, and begin no other."""
+        for ticket, run in list(self.runs.items()):
+            if run.waiter is not None or run.action == "attach":
+                self.on_detach(ticket)
+            elif not self._page.take_mark(ticket):
+                cancel(run, reason)
+        self._orphaned = True
+
+    def on_output(self, run: WorkerRun, stream: str, text: str) -> None:
+        if run.ended or run.output is None:
+            return
+        if run.followed:
+            run.output.take()
+            self._send(Printed(run.ticket, stream, Excerpt(text)))
+            return
+        if not self._unsent_output:
+            self.clock.call_later(_SEND_OUTPUT_SECONDS, self._send_output)
+        self._unsent_output[run] = None
+
+    def abandon(self, run: WorkerRun, error: BaseException, stack: str) -> None:
+        def conclude() -> None:
+            active_run.set(run)
+            if run.outcome == "running":
+                result, run.error = result_of(error), error
+                reason = f"{result.reason}; its code could not be ended, and was abandoned"
+                self._call_last_hooks(run, result._replace(reason=reason, traceback=stack))
+            self._finish(run)
+
+        self.clock.spawn(conclude)
+
+    def can_attempt(self, task: Task) -> bool:
+        return not (task.policy.isolated or isinstance(task.work, Shell))
+
+    def attempt(self, run: WorkerRun) -> None:
+        fn, args, kwargs = as_call(run.task.work, self._app.commands)
+        call_in_scope(run, run.task.policy.timeout, fn, args, kwargs)
+
+    def call_hook(self, run: WorkerRun, hook: Hook) -> Any:
+        before = self.environment.snapshot()
+        try:
+            args = (run.public(),) if hook.takes_run else ()
+            return call_in_scope(run, run.task.policy.timeout, hook.fn, args)
+        finally:
+            self.environment.share_changes(before)
+
+    def spawn(self, run: WorkerRun) -> None:
+        self.clock.spawn(self._live, run)
+
+    def _run_for(
+        self, ticket: int, name: str, id: int, slot: int, action: Action
+    ) -> WorkerRun | None:
+        """None if the task has just been removed or changed, of which the scheduler will hear."""
+        if (run := self.runs.get(ticket)) is not None:
+            run.action = action
+            return run
+        task = self._app.tasks.get(name)
+        if task is None or (action == "attempt" and not self.can_attempt(task)):
+            if action != "attach":
+                self._steps_reached += 1
+                self._give_back(ticket)
+            return None
+        run = self.runs[ticket] = WorkerRun(self, name, task.timing.zone, id, slot)
+        run.ticket, run.task, run.action = ticket, task, action
+        return run
+
+    def _proceed(self, *runs: WorkerRun) -> None:
+        for run in runs:
+            if run.waiter is None:
+                self.spawn(run)
+            else:
+                run.waiter.wake()
+
+    def _live(self, run: WorkerRun) -> None:
+        active_run.set(run)
+        while run.action is not None and self._take_step(run):
+            if self._do_step(run):
+                return self._finish(run)
+            if self._orphaned:
+                break
+            self._send(StepDone(run.ticket, run.result, False, self._take_output(run)))
+            run.waiter = waiter = Waiter(self.clock)
+            with suppress(BaseException):  # such as a `gevent.Timeout` that the job left running
+                waiter.wait()
+            run.waiter = None
+            if not waiter.woken:
+                return None  # and its next step gets a new greenlet
+        return self._give_back(run.ticket)
+
+    def _take_step(self, run: WorkerRun) -> bool:
+        """Take the run's mark, before any of its code. False if the scheduler has recalled it."""
+        if not self._steps_reached % _REPORT_EVERY_STEPS:
+            self._report()  # so that more is sent before these run out
+        self._steps_reached = self._page.numbers[STEPS_REACHED] = self._steps_reached + 1
+        if not self._report_due:
+            self._report_soon()
+        return self._page.take_mark(run.ticket)
+
+    def _do_step(self, run: WorkerRun) -> bool:
+        """Returns whether the run is over. If not, `run.result` is a failure to retry, or None."""
+        task, action, may_retry = run.task, run.action, False
+        try:
+            if action == "last hooks":
+                assert run.result is not None
+                run.started, result = True, run.result
+            elif action == "filters":
+                if (reason := self._ask_filters(run)) is None:
+                    return False
+                result = Result("skipped", reason)
+            else:
+                if not run.started:
+                    self._begin(run)
+                if action == "before":
+                    return False
+                retry, run.error = task.policy.retry, None
+                may_retry = retry is not None and run.attempt <= retry.times
+                self.attempt(run)
+                result = SUCCEEDED
+        except BaseException as error:
+            result = run.result = result_of(error)
+            run.error = None if result is SUCCEEDED else error
+            if may_retry and result.outcome in ("failed", "timed_out"):
+                return False
+        self._call_last_hooks(run, result)
+        return True
+
+    def _ask_filters(self, run: WorkerRun) -> str | None:
+        for hook, wanted in run.task.hooks.filters:
+            if bool(self.call_hook(run, hook)) != wanted:
+                return f"{'when' if wanted else 'skip'}({name_of(hook.fn)}) returned {not wanted}"
+        return None
+
+    def _begin(self, run: WorkerRun) -> None:
+        run.started, self._page.started[run.ticket] = True, self.clock.monotonic()
+        if run.task.policy.pings or self._app.event_hooks:
+            self._send(Started(run.ticket))
+        for hook in run.task.hooks.before:
+            self.call_hook(run, hook)
+
+    def _call_last_hooks(self, run: WorkerRun, result: Result) -> None:
+        run.result, run.outcome, run.reason = result, result.outcome, result.reason
+        hooks = run.task.hooks
+        if not (run.started and (hooks.after or hooks.on_success or hooks.on_failure)):
+            return
+        for kind in LAST_HOOKS.get(result.outcome, ()):
+            for hook in getattr(hooks, kind):
+                try:
+                    self.call_hook(run, hook)
+                except BaseException as error:
+                    fields = {"hook": name_of(hook.fn), "exception": full_text(error)}
+                    run.own_output().logged("error", "hook failed", fields)
+
+    def _finish(self, run: WorkerRun) -> None:
+        """Its result leaves the process before any other code runs, which may hold or crash it."""
+        ticket = run.ticket
+        if run.output is None and run.result is SUCCEEDED:
+            self._page.succeeded[ticket] = self.clock.monotonic()
+            self._succeeded.append(ticket)
+            if not self._report_due:
+                self._report_soon()
+        else:
+            if run.output is not None:
+                run.output.flush()
+            self._send(StepDone(ticket, run.result, True, self._take_output(run)))
+            self.event_hooks.keep_error(run)
+        run.ended = True
+        del self.runs[ticket]
+
+    def _give_back(self, ticket: int) -> None:
+        if (run := self.runs.pop(ticket, None)) is not None:
+            if run.output is not None:
+                run.output.flush()
+            run.ended = True
+        self._returned.append(ticket)
+        if not self._report_due:
+            self._report_soon()
+
+    def _report_soon(self) -> None:
+        self._report_due = True
+        self.clock.soon(self._report)
+
+    def _report(self) -> None:
+        if self._report_due:
+            progress = Progress(self._steps_reached, self._succeeded, self._returned)
+            self._report_due, self._succeeded, self._returned = False, [], []
+            self._send(progress)
+
+    def _take_output(self, run: WorkerRun) -> Excerpt | None:
+        self._unsent_output.pop(run, None)
+        return run.output.take() if run.output else None
+
+    def _send_output(self) -> None:
+        for run in list(self._unsent_output):
+            if (text := self._take_output(run)) is not None and not run.ended:
+                self._send(Printed(run.ticket, "stdout", text))
