@@ -19,7 +19,7 @@ def tasks(s):
     for number in range({count}):
         s.{task}.name(f"task-{{number}}").every({period})
 
-after(1, lambda: note(json.dumps(observe({period}, {bursts}, {warm_up}))))
+after(1, lambda: note(json.dumps(observe({period}, {bursts}, {warm_up}, [os.getppid()]))))
 """
 
 

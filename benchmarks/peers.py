@@ -86,7 +86,7 @@ pairs = [
     ("Start, s", small["start"], large["start"]),
     ("Memory at rest, MB", small["memory"], large["memory"]),
     ("CPU for one burst, s", burst["nexrun"]["cpu"] / 100, many["cpu"] / 10),
-    ("Worker's memory with all due together, MB", burst["nexrun"]["memory"], many["memory"]),
+    ("Memory with all due together, MB", burst["nexrun"]["memory"], many["memory"]),
 ]
 table(
     ["Tasks", "10,000", "100,000", "Growth"],

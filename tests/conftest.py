@@ -1,10 +1,14 @@
 import signal
+import threading
+from http.server import ThreadingHTTPServer
 from importlib.util import find_spec
+from socketserver import ThreadingTCPServer
 
 import pytest
 
 from tests.harness import Site, need
 from tests.postgres import Server, binaries
+from tests.receivers import Web
 
 # A shell starts background jobs with SIGINT ignored, and the commands under test would inherit it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -40,3 +44,22 @@ def postgres():
 def postgres_url(postgres):
     """The URL of a fresh, empty database."""
     return postgres.new_database()
+
+
+@pytest.fixture
+def listen():
+    """Starts receivers."""
+    servers = []
+
+    def start(handler=Web, statuses=()):
+        kind = ThreadingHTTPServer if handler is Web else ThreadingTCPServer
+        servers.append(server := kind(("127.0.0.1", 0), handler))
+        server.daemon_threads, server.got, server.statuses = True, [], list(statuses)
+        server.address = f"127.0.0.1:{server.server_address[1]}"
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        return server
+
+    yield start
+    for server in servers:
+        server.shutdown()
+        server.server_close()

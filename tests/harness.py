@@ -34,6 +34,13 @@ def told(file):
 def wait_until_told(file="go"):
     while not told(file):
         time.sleep(0.02)
+
+def hold_the_gil(file="go"):
+    "One C call, which lasts until it is told."
+    import ctypes
+    folder = os.path.dirname(__file__)
+    line = f"cd '{folder}'; echo $PPID >>holding; until [ -e {file} ]; do sleep 0.05; done"
+    ctypes.PyDLL(None).system(line.encode())
 """
 
 
@@ -168,6 +175,9 @@ class Site:
 
     def wait_for_notes(self, count=1, file="notes"):
         return wait_for(lambda: len(found := self.notes(file)) >= count and found)
+
+    def more_notes(self, file="notes", count=3):
+        return self.wait_for_notes(len(self.notes(file)) + count, file)
 
     def tell(self, file="go"):
         (self.folder / file).touch()

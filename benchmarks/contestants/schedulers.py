@@ -1,11 +1,12 @@
 """The same scheduling workloads on each scheduler. nexrun's apps call `observe` too."""
 
 import gc
+import os
 import tempfile
 import time
 from datetime import UTC, datetime
 
-from benchmarks.contestants import percentile, resident_bytes
+from benchmarks.contestants import cpu_seconds, percentile, resident_bytes
 
 starts = []
 
@@ -14,20 +15,24 @@ def job():
     starts.append(time.time())
 
 
-def observe(period, bursts, warm_up=1):
-    """CPU and lateness over whole periods. Each begins a little before its slot."""
+def observe(period, bursts, warm_up=1, other_pids=()):
+    """CPU and lateness over whole periods. Each begins a little before its slot.
+
+    CPU and memory are summed over this process and the others.
+    """
+    pids = (os.getpid(), *other_pids)
     margin = min(period / 4, 2.5)
     slot = (time.time() + margin) // period * period + period * (1 + warm_up)
     time.sleep(slot - margin - time.time())
     starts.clear()
-    cpu = time.process_time()
+    cpu = sum(map(cpu_seconds, pids))
     time.sleep(slot + bursts * period - margin - time.time())
-    cpu, runs = time.process_time() - cpu, len(starts)
+    cpu, runs = sum(map(cpu_seconds, pids)) - cpu, len(starts)
     late = [((start + margin) % period - margin) * 1000 for start in starts] or [0.0]
     return {
         "runs": runs,
         "cpu": cpu / runs * 1e6,
-        "memory": resident_bytes() / 2**20,
+        "memory": sum(map(resident_bytes, pids)) / 2**20,
         "median": percentile(late, 50),
         "p99": percentile(late, 99),
     }

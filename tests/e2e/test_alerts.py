@@ -2,14 +2,8 @@
 
 import json
 import socket
-import threading
 import uuid
 from base64 import b64encode
-from email import message_from_bytes, policy
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from socketserver import StreamRequestHandler, ThreadingTCPServer
-from typing import NamedTuple
-from urllib.parse import parse_qs, urlsplit
 
 import pytest
 
@@ -18,63 +12,9 @@ from nexrun.observers.pings import Pings
 from nexrun.scheduler.events import Events
 from nexrun.timers.virtual import VirtualClock
 from tests.harness import wait_for
+from tests.receivers import Smtp, titles
 
 SECRET = "opensesame"  # short and plain, so that no pattern for tokens would hide it
-
-
-class Request(NamedTuple):
-    method: str
-    path: str
-    query: dict
-    login: str
-    body: str
-
-
-class Web(BaseHTTPRequestHandler):
-    def do_POST(self):
-        url, length = urlsplit(self.path), int(self.headers["Content-Length"] or 0)
-        login, body = self.headers["Authorization"], self.rfile.read(length).decode()
-        self.server.got.append(Request(self.command, url.path, parse_qs(url.query), login, body))
-        self.send_response(self.server.statuses.pop(0) if self.server.statuses else 200)
-        self.end_headers()
-
-    do_GET = do_POST
-
-    def log_message(self, *_):
-        pass
-
-
-class Smtp(StreamRequestHandler):
-    def handle(self):
-        self.wfile.write(b"220 hello\r\n")
-        for line in self.rfile:
-            if line.upper().startswith(b"DATA"):
-                self.wfile.write(b"354 go on\r\n")
-                data = b"".join(iter(self.rfile.readline, b".\r\n"))
-                self.server.got.append(message_from_bytes(data, policy=policy.default))
-            self.wfile.write(b"250 ok\r\n")
-
-
-@pytest.fixture
-def listen():
-    servers = []
-
-    def start(handler=Web, statuses=()):
-        kind = ThreadingHTTPServer if handler is Web else ThreadingTCPServer
-        servers.append(server := kind(("127.0.0.1", 0), handler))
-        server.daemon_threads, server.got, server.statuses = True, [], list(statuses)
-        server.address = f"127.0.0.1:{server.server_address[1]}"
-        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
-        return server
-
-    yield start
-    for server in servers:
-        server.shutdown()
-        server.server_close()
-
-
-def titles(server):
-    return [json.loads(request.body)["title"].split(": ", 1)[1] for request in server.got]
 
 
 def test_a_hundred_failures_and_a_success_send_two_alerts_across_a_restart(site, listen):

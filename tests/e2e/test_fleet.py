@@ -47,10 +47,6 @@ def host(sites, postgres_url):
     return make
 
 
-def more_runs(site, task, count=3):
-    site.wait_for_notes(len(site.notes(task)) + count, task)
-
-
 def stop_and_audit(*hosts):
     for site in hosts:
         site.daemon.stop()
@@ -68,7 +64,7 @@ def test_hosts_that_start_together_share_the_slots(host):
     for site in hosts:
         site.daemon.wait_for_log("started")
     for site in hosts:
-        more_runs(site, "shared")
+        site.more_notes("shared")
     daemons = hosts[0].json("status", code=None)["daemons"]
     assert sorted(daemon["host"] for daemon in daemons) == ["a", "b", "c"]
     assert {row["host"] for row in stop_and_audit(*hosts)} == {"a", "b", "c"}
@@ -101,7 +97,7 @@ def test_a_dead_hosts_lock_is_freed_and_its_run_retried(host):
     b = host("b", tasks)
     b.tell()
     a.daemon.kill()
-    more_runs(b, "shared")
+    b.more_notes("shared")
     retried = b.daemon.wait_for_log("run finished", task="held", attempt=2)
     assert retried["outcome"] == "succeeded"
     assert b.json("schedule:logs", retried["run"])["attempts"][0]["outcome"] == "interrupted"
@@ -115,16 +111,16 @@ def test_a_host_that_is_cut_off_lets_go_first_and_recovers(host, postgres_url):
         b = host("b", HOLDING + TICKING)
         cable.cut()
         a.daemon.wait_for_log("the ledger is down")
-        more_runs(a, "local")
+        a.more_notes("local")
         before = a.notes("shared")
         status = a.run("status", code=1)
         assert "the ledger is down" in status.stdout
         [entered] = b.wait_for_notes(file="entered")
         assert float(a.notes("left")[0]) < float(entered)
-        more_runs(a, "local")
+        a.more_notes("local")
         assert a.notes("shared") == before
         cable.mend()
-        more_runs(a, "shared")
+        a.more_notes("shared")
         a.tell(), b.tell()
         stop_and_audit(b, a)
     assert "could not reach the ledger" in b.history("held")[0]["reason"]
@@ -148,10 +144,10 @@ def test_the_fleet_rides_out_a_crash_of_postgresql(host):
         server.stop(signal.SIGQUIT)
         for site in hosts:
             site.daemon.wait_for_log("the ledger is down")
-            more_runs(site, "local")
+            site.more_notes("local")
         server.start()
         for site in hosts:
-            more_runs(site, "shared")
+            site.more_notes("shared")
         stop_and_audit(*hosts)
 
 
@@ -184,6 +180,16 @@ def test_psycopg_in_a_job_does_not_hold_the_loop(site, postgres, postgres_url):
         holder.execute("SELECT pg_advisory_lock(1)")
         daemon = site.serve()
         wait_for(lambda: postgres.sql("SELECT 1 FROM pg_locks WHERE NOT granted"))
-        more_runs(site, "ticks")
+        site.more_notes("ticks")
         assert not daemon.log("run finished")
     assert daemon.finished("query")["outcome"] == "succeeded"
+
+
+def test_a_locked_task_that_waits_behind_a_hold_still_runs(host):
+    tasks = """
+import datetime
+soon = datetime.datetime.now(datetime.UTC) + datetime.timedelta(seconds=2)
+schedule.call(os.system, "sleep 9").name("hold").at_start()
+schedule.call(int).name("locked").once_at(soon).lock("db")
+"""
+    assert host("a", tasks).daemon.finished("locked")["outcome"] == "succeeded"

@@ -2,7 +2,9 @@
 
 import random
 import resource
+import shutil
 import sqlite3
+import subprocess
 import time
 from contextlib import closing, contextmanager
 
@@ -17,10 +19,6 @@ FAST = f"""{NOTE_SLOT}
 def tasks(schedule):
     schedule.call(note_slot).name("fast").every("100ms")
 """
-
-
-def more_runs(site, count=3, task="fast"):
-    site.wait_for_notes(len(site.notes(task)) + count, task)
 
 
 def opened(site):
@@ -56,7 +54,7 @@ def test_kill_9_at_random_moments_doubles_and_loses_no_slot(site):
         daemon.kill()
     time.sleep(0.5)  # a quick restart misses nothing
     daemon = site.serve()
-    more_runs(site)
+    site.more_notes("fast")
     daemon.stop()
     outcomes = audit(site.history(), site.notes("fast"), 100)
     assert outcomes["missed"] and not outcomes["running"]
@@ -68,11 +66,11 @@ def test_tasks_go_on_while_the_ledger_cannot_be_written(site, fault):
     daemon = site.serve()
     with fault(site, daemon):
         assert "ledger.db" in daemon.wait_for_log("the ledger is down", level="error")["reason"]
-        more_runs(site)
-        more_runs(site, task="ticks")
+        site.more_notes("fast")
+        site.more_notes("ticks")
         assert "the ledger is down" in site.run("status", code=1).stdout
     daemon.wait_for_log("the ledger is back")
-    more_runs(site)
+    site.more_notes("fast")
     daemon.stop()
     assert audit(site.history(), notes := site.notes("fast"), 100)["succeeded"] == len(notes)
 
@@ -83,13 +81,44 @@ def test_a_crash_while_the_ledger_cannot_be_written_doubles_no_slot(site, fault)
     daemon = site.serve()
     with fault(site, daemon):
         daemon.wait_for_log("the ledger is down")
-        more_runs(site, 5)
+        site.more_notes("fast", 5)
         daemon.kill()
     daemon = site.serve()
-    more_runs(site)
+    site.more_notes("fast")
     daemon.stop()
     assert audit(history := site.history(), site.notes("fast"), 100)["interrupted"] >= 3
     assert any("could not be written" in (row["reason"] or "") for row in history)
+
+
+SLOW_FSYNC = """
+#include <sys/syscall.h>
+#include <unistd.h>
+
+static int slowly(int call, int fd) {
+    while (access("slow", F_OK) == 0) usleep(20000);
+    return syscall(call, fd);
+}
+int fsync(int fd) { return slowly(SYS_fsync, fd); }
+int fdatasync(int fd) { return slowly(SYS_fdatasync, fd); }
+"""
+
+
+def test_a_disk_that_hangs_counts_as_a_ledger_that_cannot_be_written(site, tmp_path):
+    need(shutil.which("gcc"), "gcc")
+    site.env["LD_PRELOAD"] = library = str(tmp_path / "slow.so")
+    build = ["gcc", "-shared", "-fPIC", "-xc", "-", "-o", library]
+    subprocess.run(build, input=SLOW_FSYNC, text=True, check=True)
+    site.write(FAST)
+    daemon = site.serve()
+    site.tell("slow")
+    assert "a write takes more than" in daemon.wait_for_log("the ledger is down")["reason"]
+    site.more_notes("fast", 10)
+    assert "the ledger is down" in site.run("status", code=1).stdout
+    (site.folder / "slow").unlink()
+    daemon.wait_for_log("the ledger is back")
+    site.more_notes("fast")
+    daemon.stop()
+    assert audit(site.history(), notes := site.notes("fast"), 100)["succeeded"] == len(notes)
 
 
 def test_a_pause_holds_when_the_daemon_starts_on_a_locked_ledger(site):

@@ -120,3 +120,33 @@ def test_a_reload_ends_old_timer_chains_and_lets_commands_finish(site):
     assert (command.communicate(timeout=40)[0], command.returncode) == (b"version 1\n", 0)
     wait_for(lambda: is_gone(first))
     assert site.notes("callback") == ["finally"]
+
+
+def test_a_limit_on_copies_holds_across_reloads(site):
+    site.write("""
+        def long():
+            note("began")
+            wait_until_told()
+
+        app.schedule(lambda s: s.call(long).every("100ms").max_copies(1))
+    """)
+    daemon = site.serve()
+    for _ in range(4):
+        site.run("reload")
+        daemon.finished("long", len(daemon.log(task="long")) + 2)
+    assert site.notes() == ["began"]
+
+
+def test_a_shell_run_ends_with_the_hooks_that_it_began_with(site):
+    source = """
+        line = "echo >>began; until [ -e go ]; do sleep 0.05; done"
+        app.schedule(lambda s: s.shell(line).name("line").at_start().after(lambda: note({})))
+    """
+    site.write(source.format(1))
+    first = site.serve().worker
+    site.wait_for_notes(file="began")
+    site.write(source.format(2))
+    site.run("reload")
+    site.tell()
+    assert site.wait_for_notes() == ["1"]
+    wait_for(lambda: is_gone(first))

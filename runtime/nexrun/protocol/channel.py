@@ -59,19 +59,21 @@ class Connection:
 
     def poll(self) -> bool:
         """Handle some of what has arrived. False if nothing had."""
+        messages: list[Message] = []
+        ended = False
         try:
             self._read(socket.MSG_DONTWAIT)
-            messages = list(self._parse())
+            messages.extend(self._parse())
         except BlockingIOError:
             return False
         except EOFError:
-            if not self.closed:
-                self.close()
-                self._on_close()
-            return False
+            ended = True
         for message in messages:
             self._on_message(message)
-        return True
+        if ended and not self.closed:
+            self.close()
+            self._on_close()
+        return not ended
 
     def drain(self) -> None:
         """Handle all that a process that has ended had sent."""
