@@ -1,7 +1,10 @@
 import runpy
 import sys
 
-USUAL = ("timers", "peers", "deadlines", "everyday", "overload", "reloads", "history", "fleet")
+USUAL = (
+    *("timers", "peers", "deadlines", "held", "everyday"),
+    *("overload", "reloads", "history", "fleet"),
+)
 LONG = ("soak", "crashes", "chaos")
 
 names, sys.argv = sys.argv[1:] or USUAL, sys.argv[:1]

@@ -15,6 +15,7 @@ from pathlib import Path
 
 import psutil
 
+from benchmarks.measure import kill_9, wait_until_none_is_left
 from tests.harness import Site, wait_for
 from tests.ledger.audit import NOTE_SLOT, audit
 from tests.postgres import PASSWORD, Cable, Server
@@ -24,9 +25,6 @@ PLAIN = [f"plain-{number}" for number in range(8)]
 SHARED = [*PLAIN, "alone", "held"]
 OUTAGE = 16  # seconds, which is more than a lease
 APP = f"""{NOTE_SLOT}
-true_time = time.time
-time.time = lambda: true_time() + float(os.environ["CLOCK_ERROR"])
-
 def slowly():
     note_slot()
     time.sleep(0.3)
@@ -34,7 +32,7 @@ def slowly():
 def hold():
     note_slot()
     while not told("go"):
-        note(f"{{true_time()}} {{current_run().id}}", "inside")
+        note(f"{{time.time()}} {{current_run().id}}", "inside")
         time.sleep(0.1)
 
 @app.schedule
@@ -55,16 +53,16 @@ class Host(Site):
         super().__init__(folder)
         self.cable = cable
         self.env |= {"NEXRUN_HOST": folder.name, "NEXRUN_LEDGER": cable.url}
-        self.env["CLOCK_ERROR"] = str(clock_error)
+        self.setup = f"import time; time.time = lambda true=time.time: true() + {clock_error}"
         self.write(APP)
 
     def signal(self, number: int) -> None:
-        supervisor = psutil.Process(self.daemons[-1].pid)
-        for process in (supervisor, *supervisor.children()):
+        scheduler = psutil.Process(self.daemons[-1].pid)
+        for process in (scheduler, *scheduler.children()):
             process.send_signal(number)
 
     def inside(self) -> list[tuple[float, str]]:
-        """When a run of `held` showed that it was going, and its id."""
+        """When a run of `held` showed that it was running, and its id."""
         return [(float(at), run) for at, run in map(str.split, self.notes("inside"))]
 
 
@@ -74,18 +72,22 @@ class Fleet:
         self.lock_freed: list[float] = []
         self.deaths: list[float] = []
         self.thaws: list[float] = []
+        self.victims = cycle(["both", "scheduler"])
 
     def holder(self) -> Host:
         now = time.time()
         return wait_for(lambda: [h for h in self.hosts if h.inside()[-1:] > [(now, "")]])[0]
 
     def kill(self) -> None:
-        (host := self.holder()).signal(signal.SIGKILL)
-        self.deaths.append(died := time.time())
-        host.daemons[-1].process.wait()
+        host, died = self.holder(), time.time()
+        kill_9(host, next(self.victims))
+        self.deaths.append(died)
         self.holder()
         self.lock_freed.append(time.time() - died)
         host.serve()
+
+    def kill_worker(self) -> None:
+        kill_9(self.holder(), "worker")
 
     def freeze(self) -> None:
         (host := self.holder()).signal(signal.SIGSTOP)
@@ -158,9 +160,8 @@ def main(slots: int = 10_000) -> None:
             host.serve()
         fleet, done = Fleet(server, hosts), Counter[str]()
         end = time.monotonic() + slots / len(SHARED) * PERIOD / 1000
-        faults = cycle(
-            [fleet.kill, fleet.freeze, fleet.cut_off, fleet.restart_postgresql, fleet.hiccup]
-        )
+        on_a_host = [fleet.kill, fleet.kill_worker, fleet.freeze, fleet.cut_off]
+        faults = cycle([*on_a_host, fleet.restart_postgresql, fleet.hiccup])
         while time.monotonic() < end:
             time.sleep(random.uniform(3, 6))
             (fault := next(faults))()
@@ -170,6 +171,7 @@ def main(slots: int = 10_000) -> None:
             host.tell()
         for host in hosts:
             host.daemons[-1].stop()
+            wait_until_none_is_left(host)
         print(", ".join(f"{name}: {count}" for name, count in done.items()))
         report(fleet)
 

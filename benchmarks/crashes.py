@@ -3,17 +3,13 @@
 python -m benchmarks.crashes [KILLS]
 """
 
-import os
 import random
-import signal
 import sys
-import tempfile
 import time
 from collections import Counter
-from contextlib import suppress
-from pathlib import Path
 
-from tests.harness import Site, is_gone, wait_for
+from benchmarks.measure import VICTIMS, kill_9, temporary_site, wait_until_none_is_left
+from tests.harness import Site
 from tests.ledger.audit import NOTE_SLOT, audit
 
 TASKS = {
@@ -35,31 +31,33 @@ def tasks(schedule):
 )
 
 
-def crash(site: Site) -> None:
-    """Kill every process of a daemon at once: mostly at work, sometimes while it starts."""
-    at_work = random.random() < 0.8
-    daemon = site.serve(wait=at_work)
+APP += """
+    schedule.shell("sleep 600 & sleep 600").every("100ms").max_copies(1)
+    schedule.call(time.sleep, 600).every("100ms").max_copies(1).isolated()
+"""
+
+
+def crash(site: Site, victim: str) -> None:
+    """Mostly at work, and sometimes while the daemon or a new worker starts."""
+    if not site.daemons or site.daemons[-1].process.poll() is not None:
+        site.serve("--stop-timeout", 1, wait=victim == "worker" or random.random() < 0.8)
+    elif random.random() < 0.8:
+        site.more_notes("plain", 1)
     time.sleep(random.uniform(0, 0.6))
-    workers = [daemon.worker] if at_work else []
-    for pid in (daemon.pid, *workers):
-        with suppress(ProcessLookupError):
-            os.kill(pid, signal.SIGKILL)
-    daemon.process.wait()
-    wait_for(lambda: all(map(is_gone, workers)))
+    kill_9(site, victim)
 
 
-def main(kills: int = 200) -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        site = Site(Path(folder))
+def main(kills: int = 300) -> None:
+    with temporary_site() as site:
         site.write(APP)
-        try:
-            for _ in range(kills):
-                crash(site)
-            daemon = site.serve()
-            daemon.finished("plain", 10)
-            daemon.stop()
-        finally:
-            site.daemons[-1].kill()
+        victims = [random.choice(VICTIMS) for _ in range(kills - 1)]
+        for victim in [*victims, "both"]:
+            crash(site, victim)
+        daemon = site.serve("--stop-timeout", 1)
+        daemon.finished("plain", 10)
+        daemon.stop()
+        wait_until_none_is_left(site)
+        print("Killed:", dict(Counter([*victims, "both"])), "and no process was left behind")
         total: Counter[str] = Counter()
         for task in TASKS:
             total += (outcomes := audit(site.history(task), site.notes(task), 100))

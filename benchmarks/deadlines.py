@@ -1,4 +1,4 @@
-"""How soon runaways end, and whether a tick keeps time beside trouble."""
+"""How soon runaways end, and whether a tick keeps time beside a busy core or a full pipe."""
 
 import json
 import os

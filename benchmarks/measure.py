@@ -4,11 +4,13 @@ import json
 import subprocess
 import sys
 import tempfile
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from statistics import median
 
-from tests.harness import ROOT, Site
+import psutil
+
+from tests.harness import ROOT, Site, wait_for
 
 
 def in_process(module, function, *args):
@@ -40,6 +42,38 @@ def temporary_site():
         finally:
             for daemon in site.daemons:
                 daemon.kill()
+
+
+VICTIMS = ("scheduler", "worker", "both")
+
+
+def kill_9(site, victim):
+    """Kill that part of the site's newest daemon. If the scheduler is dead, so must all else be."""
+    daemon = site.daemons[-1]
+    scheduler = psutil.Process(daemon.pid)
+    doomed = [] if victim == "worker" else [scheduler]
+    for child in scheduler.children() if victim != "scheduler" else ():
+        with suppress(psutil.Error):
+            doomed += [child] if {"nexrun.worker", "serve"} <= set(child.cmdline()) else []
+    for process in doomed:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+    if victim != "worker":
+        daemon.process.wait()
+        wait_until_none_is_left(site)
+
+
+def wait_until_none_is_left(site):
+    """Whoever its parent is by now, a process of the site's is known by its working folder."""
+
+    def left():
+        found = psutil.process_iter(["cwd", "cmdline"])
+        return [p.info["cmdline"] for p in found if p.info["cwd"] == str(site.folder)]
+
+    try:
+        wait_for(lambda: not left(), 5)
+    except AssertionError:
+        raise AssertionError(f"left behind: {left()}") from None
 
 
 def figure(value):

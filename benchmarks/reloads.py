@@ -1,9 +1,12 @@
-"""Fifty reloads under a 100 ms task and a 30-second run that must not overlap."""
+"""Fifty reloads under a 100 ms task and a 30-second run that must not overlap; then with kills."""
 
+import random
+import subprocess
 import time
 from collections import Counter
 
-from benchmarks.measure import temporary_site
+from benchmarks.measure import VICTIMS, kill_9, temporary_site, wait_until_none_is_left
+from tests.ledger.audit import audit
 
 APP = """
 def long():
@@ -35,3 +38,19 @@ doubled, absent = len(slots) - len(set(slots)), slots[-1] - slots[0] + 1 - len(s
 print(f"50 reloads, {took:.2f} s each: {len(slots)} slots, {doubled} doubled, {absent} not run")
 print(f"In the ledger: {dict(outcomes)}. The first long run {long}; starts and ends: {marks}")
 assert not doubled and not absent and long == "succeeded" and "++" not in marks
+
+with temporary_site() as site:
+    site.write(APP.format(0))
+    daemon = site.serve("--stop-timeout", 1)
+    for victim in VICTIMS * 10:
+        quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        reload = site.popen("--state-dir", site.state, "reload", cwd="/", **quiet)
+        time.sleep(random.uniform(0, 1.5 * took))
+        kill_9(site, victim)
+        reload.wait()
+        daemon = daemon if victim == "worker" else site.serve("--stop-timeout", 1)
+        site.more_notes()
+    assert daemon.stop() == 0
+    wait_until_none_is_left(site)
+    outcomes = audit(site.history("fast"), [int(slot) * 100 for slot in site.notes()], 100)
+print(f"30 reloads cut by a kill: {dict(outcomes)}; none doubled or lost, and no process left")

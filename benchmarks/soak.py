@@ -52,11 +52,11 @@ def greenlets():
 
 
 def sample(site, worker):
-    process = psutil.Process(worker)
+    both = [psutil.Process(pid) for pid in (site.daemons[0].pid, worker)]
     return [
-        process.memory_info().rss / 2**20,
-        process.num_fds(),
-        process.num_threads(),
+        sum(process.memory_info().rss for process in both) / 2**20,
+        sum(process.num_fds() for process in both),
+        sum(process.num_threads() for process in both),
         min(json.loads(site.run("greenlets").stdout) for _ in range(5)),
         sum(path.stat().st_size for path in site.state.glob("ledger.db*")) / 2**20,
     ]

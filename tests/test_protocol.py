@@ -13,6 +13,7 @@ from nexrun.protocol import codec
 from nexrun.protocol.channel import Connection, socket_pair
 from nexrun.protocol.messages import KINDS, AddTasks, Answer, Write
 from nexrun.protocol.status_page import StatusPage
+from nexrun.system.spawn import memory_file
 from nexrun.tasks.spec import program_of, specs_of
 
 
@@ -80,8 +81,7 @@ def test_messages_arrive_whole_however_they_are_cut_and_noise_ends_the_channel(s
 
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_each_mark_is_taken_by_exactly_one_of_two_processes():
-    fd, count = StatusPage.new_file(), 100_000
-    page = StatusPage(fd)
+    page, count = StatusPage(memory_file()), 100_000
     for ticket in range(count):
         page.marks[ticket] = page.armed
     pid = os.fork()
@@ -90,5 +90,5 @@ def test_each_mark_is_taken_by_exactly_one_of_two_processes():
         won[ticket] = page.take_mark(ticket)
     if not pid:
         os._exit(0)
-    os.waitpid(pid, 0), os.close(fd)
+    os.waitpid(pid, 0)
     assert {page.started[ticket] + page.succeeded[ticket] for ticket in range(count)} == {1}

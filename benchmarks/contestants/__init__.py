@@ -1,6 +1,5 @@
 """Code that is timed. It runs in fresh processes, and imports only what it needs."""
 
-import os
 import resource
 import time
 
@@ -10,7 +9,7 @@ def percentile(values, percent):
 
 
 def resident_bytes(pid="self"):
-    with open(f"/proc/{os.getpid()}/statm") as file:
+    with open(f"/proc/{pid}/statm") as file:
         return int(file.read().split()[1]) * resource.getpagesize()
 
 

@@ -226,3 +226,36 @@ def test_common_clients_work_inside_jobs(site, tmp_path):
         finally:
             redis.kill()
             server.shutdown()
+
+
+def test_no_run_inherits_anything_from_the_greenlet_of_the_one_before(site):
+    site.write("""
+        import contextvars, itertools, threading, weakref
+
+        variable, local, kept = contextvars.ContextVar("v"), threading.local(), []
+        leave_behind = itertools.cycle([
+            lambda: variable.set(1),
+            lambda: setattr(local, "left", 1),
+            lambda: setattr(gevent.getcurrent(), "left", 1),
+            lambda: kept.append(weakref.ref(gevent.getcurrent())),
+            lambda: kept.append(lambda me=gevent.getcurrent(): me),
+            lambda: gevent.Timeout(0.005).start(),
+        ])
+
+        def job():
+            me = gevent.getcurrent()
+            assert not (variable.get(0) or hasattr(me, "left") or hasattr(local, "left"))
+            assert me not in [other() for other in kept]
+            time.sleep(0.01)
+
+        def careless():
+            next(leave_behind)()
+
+        @app.schedule
+        def tasks(s):
+            for n in range(30):
+                s.call(careless if n % 2 else job).name(f"t{n}").at_start().lock("l", wait=99)
+    """)
+    daemon = site.serve()
+    daemon.wait_for_log("run finished", 30)
+    assert not daemon.log(level="error")

@@ -134,7 +134,7 @@ def test_the_innermost_setting_wins_and_hooks_add_up(build):
             schedule.call(plain).daily().sundays().retry(3).before(with_run).lock("db")
 
     task = build(define)
-    assert (task.timing.frequency.word, task.timing.weekdays) == ("daily", (0,))
+    assert (task.timing.frequency.method, task.timing.weekdays) == ("daily", (0,))
     assert (task.policy.timeout, task.policy.retry.times, str(task.zone)) == (2, 3, "Asia/Tokyo")
     assert [hook.fn for hook in task.hooks.before] == [plain, with_run]
     assert task.policy.locks == (Lock("db", 0),)

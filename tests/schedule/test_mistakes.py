@@ -117,7 +117,7 @@ def test_in_a_chain(refusal, chain, value, mend):
         (lambda s: s.call(two, 1, 2, c=3), "'c'"),
         (lambda s: s.job(Fine), "write Fine()"),
         (lambda s: s.job(plain), "use call()"),
-        (lambda s: s.command("a 'b"), "mend the quotes"),
+        (lambda s: s.command("a 'b"), "check its quotes"),
         (lambda s: s.command(" "), "not a command line"),
         (lambda s: s.shell([]), "not a command line"),
         (lambda s: s.shell([""]), "not a command line"),

@@ -93,7 +93,6 @@ def _run_here(
     import socket
 
     from nexrun.operations.ledger_api import pick
-    from nexrun.protocol.channel import socket_pair
     from nexrun.protocol.messages import Embed
     from nexrun.system.logs import LEVELS, log
     from nexrun.worker.embedded import ChildScheduler
@@ -108,13 +107,13 @@ def _run_here(
     request = Embed(
         "one-off", location, str(state), context.ledger_url, settings, log.settings, False
     )
-    ours, theirs = socket_pair()
-    scheduler = ChildScheduler(app, request, [theirs])
+    ours, theirs = socket.socketpair()
+    with theirs:
+        scheduler = ChildScheduler(app, request, [theirs.fileno()])
     scheduler.start(lambda: [chosen], call_start_hooks=False)
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: scheduler.request_stop(0, "its command was interrupted"))
     try:
-        order = {"op": "run", "task": chosen.name, "when": when}
-        return exchange(socket.socket(fileno=ours), state, order, None, take)
+        return exchange(ours, state, {"op": "run", "task": chosen.name, "when": when}, None, take)
     finally:
         scheduler.stop(0, call_stop_hooks=False)

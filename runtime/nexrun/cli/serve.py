@@ -10,9 +10,11 @@ from nexrun.cli.context import CliContext
 from nexrun.cli.parameters import DURATION_OR_ZERO, Parsed, crontab_options
 from nexrun.config import parse_size
 from nexrun.daemon.options import Options
+from nexrun.daemon.systemd import Systemd
 from nexrun.errors import NexrunError
 from nexrun.system.logs import log, parse_level
 from nexrun.system.patching import patch
+from nexrun.system.spawn import start_worker
 
 
 @click.command()
@@ -44,9 +46,12 @@ def serve(context: CliContext, /, crontabs: list[tuple[str, bool]], **given: Any
     target = context.target_beside(crontabs)
     if remark := context.left_out(crontabs):
         log.info(remark)
+    systemd = Systemd()
+    first_worker = start_worker(os.environ)  # it imports gevent while this process does
     patch()
     from nexrun.daemon.serve import Daemon
     from nexrun.protocol.messages import Load
 
     app, state = target and str(target), str(context.state)
-    Daemon(Load(app, state, crontabs, context.chosen, options.log, options.watch), given).run()
+    load = Load(app, state, crontabs, context.chosen, options.log, options.watch)
+    Daemon(load, given, systemd).run(first_worker)

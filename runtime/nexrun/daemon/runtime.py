@@ -1,5 +1,6 @@
 """A scheduler with its ledger, observers and operators' API, however its process was started."""
 
+import gc
 from collections.abc import Callable
 from importlib import import_module
 from math import inf
@@ -49,6 +50,7 @@ class Runtime:
     def __init__(
         self, state: StateFolder, ledger: str, role: str, app: str | None, settings: AppSettings
     ) -> None:
+        gc.set_threshold(20_000, 20, 20)  # a burst makes many objects, and hardly any cycles
         self.clock = real_clock()
         self.scheduler = scheduler = Scheduler(
             self.clock,

@@ -22,7 +22,7 @@ from nexrun.protocol.messages import Begin, Drain, Exit, Load, Loaded, Ready, To
 from nexrun.system import ipc, libc
 from nexrun.system.background_writer import BackgroundWriter
 from nexrun.system.logs import log
-from nexrun.system.spawn import kill_children
+from nexrun.system.spawn import Child, kill_children, start_worker
 from nexrun.system.state import StateFolder
 from nexrun.text import join_words, plural
 from nexrun.timers.real import real_clock
@@ -48,11 +48,11 @@ class Daemon:
     _runtime: "Runtime"
     _supervisor: "Supervisor"
 
-    def __init__(self, load: Load, given: Mapping[str, Any]) -> None:
+    def __init__(self, load: Load, given: Mapping[str, Any], systemd: Systemd) -> None:
         self._load, self._given = load, given
         self._state = StateFolder(load.state_dir)
         self._clock = real_clock()
-        self._systemd = Systemd()
+        self._systemd = systemd
         self._variables = dict(os.environ)  # each worker starts from these
         self._options = Options.resolve(given, self._variables)
         self._stdout = BackgroundWriter(1)
@@ -67,7 +67,7 @@ class Daemon:
         self._check_timer = 0
         self._failure: str | None = None
 
-    def run(self) -> None:
+    def run(self, first_worker: Child) -> None:
         claim_folder(self._state)
         listener = ipc.listen(self._state, ipc.CONTROL)
         libc.adopt_orphans()
@@ -77,7 +77,7 @@ class Daemon:
             gevent.signal_handler(number, self._stop)
         gevent.signal_handler(signal.SIGHUP, self._request_reload)
         try:
-            worker = self._spawn()  # first, so that the app loads while the rest is imported
+            worker = self._load_app(first_worker)  # while the rest is imported here
             from nexrun.daemon.control import ControlServer
 
             control = ControlServer(listener, self._api, reload=self._reload, dashboard=self._link)
@@ -104,8 +104,8 @@ class Daemon:
         if self._failure is not None:
             raise NexrunError(self._failure)
 
-    def _spawn(self) -> WorkerProcess:
-        worker = WorkerProcess(self._variables, self._receive, self._on_exit)
+    def _load_app(self, child: Child) -> WorkerProcess:
+        worker = WorkerProcess(child, self._receive, self._on_exit)
         worker.link.send(self._load._replace(watch=self._options.watch, log=self._options.log))
         self._workers.append(worker)
         return worker
@@ -166,7 +166,7 @@ class Daemon:
 
         if is_reload:
             self._systemd.reloading()
-        worker = self._spawn()
+        worker = self._load_app(start_worker(self._variables))
         try:
             loaded = worker.expect(Loaded)
             receivers(loaded.settings.alerts)
@@ -217,6 +217,7 @@ class Daemon:
     def _announce(self, event: str, **facts: object) -> ipc.Message:
         count, warnings = len(self._runtime.scheduler.tasks), self._runtime.api.missing_tasks()
         worker = self._current and self._current.pid
+        libc.trim_heap()
         log.info(event, tasks=count, pid=os.getpid(), worker=worker, **facts)
         for warning in warnings:
             log.warning(warning)

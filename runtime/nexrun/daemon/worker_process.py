@@ -1,9 +1,8 @@
 """The process of one of `serve`'s workers."""
 
 import mmap
-import os
 import signal
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from math import inf
 from typing import Any, TypeVar
@@ -12,12 +11,12 @@ from gevent import Timeout
 from gevent.queue import Queue
 
 from nexrun.errors import NexrunError
-from nexrun.protocol.channel import BufferedConnection, socket_pair
+from nexrun.protocol.channel import BufferedConnection
 from nexrun.protocol.messages import Failed, Loaded, Ready, Result, ToScheduler
 from nexrun.protocol.status_page import StatusPage
 from nexrun.scheduler.worker_handle import WorkerHandle
 from nexrun.system.logs import log
-from nexrun.system.spawn import ProcessGroup, exit_text, watch_exit, worker_command
+from nexrun.system.spawn import Child, exit_text, watch_exit
 from nexrun.timers.real import real_clock
 from nexrun.triggers.durations import format_duration
 from nexrun.version import VERSION_MISMATCH, __version__
@@ -30,24 +29,13 @@ START_TIMEOUT_SECONDS = 300.0
 class WorkerProcess(WorkerHandle):
     def __init__(
         self,
-        variables: Mapping[str, str],
+        child: Child,
         on_message: Callable[["WorkerProcess", ToScheduler], object],
         on_exit: Callable[["WorkerProcess", int], object],
     ) -> None:
-        ours, theirs = socket_pair()
-        page_fd, clock = StatusPage.new_file(), real_clock()
-        page, self._connection = StatusPage(page_fd), BufferedConnection(ours)
-        try:
-            command = worker_command("serve", theirs, page_fd)
-            self._group = ProcessGroup(command, env=variables, pass_fds=[theirs, page_fd])
-        except OSError as error:
-            self._connection.close()
-            raise NexrunError(f"the worker could not be started: {error}") from None
-        finally:
-            os.close(theirs)
-            os.close(page_fd)
-        super().__init__(clock, self._connection, page, self._group.pid)
-        self.born = clock.monotonic()
+        self._group, self._connection = child.group, BufferedConnection(child.channel_fd)
+        super().__init__(real_clock(), self._connection, StatusPage(child.page_fd), child.group.pid)
+        self.born = self._clock.monotonic()
         self.loaded: Loaded | None = None
         self.ready = self.retired = self.exiting = False
         self.replace_soon = False

@@ -11,6 +11,7 @@ from nexrun.triggers.trigger import Trigger
 
 # Claims are written a little ahead. A cursor further ahead than this means the clock went back.
 _MAX_AHEAD_MS = 5000
+_CHUNK = 1024  # memory that a larger one took would never be given back
 
 
 class Registration(NamedTuple):
@@ -21,6 +22,11 @@ class Registration(NamedTuple):
 
 def register(tx: WriteTransaction, tasks: Sequence[TaskState]) -> list[Registration]:
     """Find or make each task's row. A new or changed task starts at the cursor that it brings."""
+    chunks = (tasks[start : start + _CHUNK] for start in range(0, len(tasks), _CHUNK))
+    return [found for chunk in chunks for found in _register(tx, chunk)]
+
+
+def _register(tx: WriteTransaction, tasks: Sequence[TaskState]) -> list[Registration]:
     db = tx.db
     sql = """
         SELECT tasks.name, tasks.scope, id, cursor, spent, fingerprint, zone, keep_runs, keep_days

@@ -10,7 +10,6 @@ import os
 from collections.abc import Callable
 
 from nexrun.system.libc import SpinLocks
-from nexrun.system.spawn import memory_file
 
 # Places in `numbers`. Moments are those of `time.monotonic`. Tickets count from 1.
 HELD_SINCE = 0  # when the running code got the loop; 0 while the hub has it
@@ -30,10 +29,15 @@ _SIZE = _SUCCEEDED + 8 * MAX_TICKETS
 
 
 class StatusPage:
-    """Without `fd`, both sides are in this process, as in a simulation."""
+    """It closes `fd`. Without one, both sides are in this process, as in a simulation."""
 
     def __init__(self, fd: int | None = None) -> None:
-        self._memory = mmap.mmap(-1 if fd is None else fd, _SIZE)
+        if fd is None:
+            self._memory = mmap.mmap(-1, _SIZE)
+        else:
+            os.ftruncate(fd, _SIZE)
+            self._memory = mmap.mmap(fd, _SIZE)
+            os.close(fd)
         view = memoryview(self._memory)
         self.numbers = view[:_REASON].cast("d")
         self.started = view[_STARTED:_SUCCEEDED].cast("d")
@@ -47,12 +51,6 @@ class StatusPage:
         if fd is not None:
             locks = SpinLocks(view[_MARKS:_STARTED])
             self.armed, self.take_mark = locks.unlocked, locks.try_lock
-
-    @staticmethod
-    def new_file() -> int:
-        fd = memory_file()
-        os.ftruncate(fd, _SIZE)
-        return fd
 
     def request_cancel(self, ticket: int, reason: str) -> None:
         text = reason.encode(errors="replace")[: _MARKS - _REASON - 1] + b"\0"

@@ -65,7 +65,7 @@ class ProcessRuns:
                     ours, theirs = socket_pair()
                     stack.callback((connection := BufferedConnection(ours)).close)
                     try:
-                        command = Shell(worker_command("isolated", theirs))
+                        command = Shell((*worker_command("isolated"), str(theirs)))
                         child = ChildProcess(command, environment, on_output, on_exit, [theirs])
                     finally:
                         os.close(theirs)

@@ -72,6 +72,12 @@ class SpinLocks:
         return not self._try(ctypes.byref(self._first, 4 * index))
 
 
+def trim_heap() -> None:
+    """Give freed memory back to the kernel, which glibc does not do by itself. musl does."""
+    if hasattr(_libc, "malloc_trim"):
+        _libc.malloc_trim(0)
+
+
 def adopt_orphans() -> None:
     """Become the parent of descendants that lose theirs, as PID 1 does."""
     _checked(_libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0))

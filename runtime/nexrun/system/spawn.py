@@ -3,14 +3,16 @@
 import fcntl
 import os
 import signal
+import socket
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 from importlib.util import module_from_spec, spec_from_file_location
 from types import ModuleType, SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
+from nexrun.errors import NexrunError
 from nexrun.system.threads import original
 from nexrun.version import __version__
 
@@ -33,9 +35,6 @@ class ProcessGroup:
     """A program in a session of its own. Options are those of `Popen`. Call `watch_exit` next."""
 
     def __init__(self, argv: tuple[str, ...], **options: Any) -> None:
-        from gevent import get_hub
-
-        get_hub().loop.install_sigchld()  # or a quick child's end would go unseen
         self._lifeline = list(os.pipe())
         _lifelines.update(self._lifeline)
         try:
@@ -70,9 +69,37 @@ class ProcessGroup:
                 os.close(end)
 
 
-def worker_command(role: str, *fds: int) -> tuple[str, ...]:
+class Child(NamedTuple):
+    """A worker or a scheduler that has just been started, and what joins it to this process."""
+
+    group: ProcessGroup
+    channel_fd: int
+    page_fd: int
+
+
+def start_child(argv: Sequence[str], more_fds: Sequence[int] = (), **options: Any) -> Child:
+    """Its descriptors are added to `argv`. It needs no gevent, so `serve` can call it first."""
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        fds = [theirs.fileno(), page_fd := memory_file(), *more_fds]
+        try:
+            group = ProcessGroup((*argv, *map(str, fds)), pass_fds=fds, **options)
+        except BaseException:
+            os.close(page_fd)
+            raise
+        return Child(group, ours.detach(), page_fd)
+
+
+def worker_command(role: str) -> tuple[str, ...]:
     """How a process with the app's code is started."""
-    return (sys.executable, "-P", "-u", "-m", "nexrun.worker", __version__, role, *map(str, fds))
+    return (sys.executable, "-P", "-u", "-m", "nexrun.worker", __version__, role)
+
+
+def start_worker(variables: Mapping[str, str]) -> Child:
+    try:
+        return start_child(worker_command("serve"), env=variables)
+    except OSError as error:
+        raise NexrunError(f"the worker could not be started: {error}") from None
 
 
 def watch_exit(pid: int, on_exit: Callable[[int], object]) -> None:
@@ -88,6 +115,7 @@ def watch_exit(pid: int, on_exit: Callable[[int], object]) -> None:
         on_exit(os.waitstatus_to_exitcode(status))
 
     watcher.start(ended)
+    os.kill(os.getpid(), signal.SIGCHLD)  # it may have ended before the hub had a handler
 
 
 def _close_lifelines_in_child() -> None:

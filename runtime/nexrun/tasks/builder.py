@@ -6,6 +6,7 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime, tzinfo
+from functools import lru_cache
 from itertools import islice
 from typing import TYPE_CHECKING, Any, Self
 from zlib import crc32
@@ -26,10 +27,12 @@ Path = str | os.PathLike[str]
 _Naming = tuple[Callable[..., str], *tuple[object, ...]]
 _PLAIN, _NO_HOOKS = Policy(), Hooks()
 _NO_KEYWORDS: Mapping[str, Any] = {}
+_ADDING_UP = {"locks", "pings", *Hooks._fields}  # a task has both its own and its groups'
+_location = lru_cache(maxsize=256)(SourceLocation)  # tasks made in a loop share one
 
 
 class TaskBuilder(TaskOptions):
-    """One task being defined. Each word returns the builder, and their order never matters."""
+    """One task being defined. Each method returns the builder, and their order never matters."""
 
     __slots__ = ("_group", "_naming", "_origin", "_work", "_zone")
 
@@ -62,49 +65,49 @@ class TaskBuilder(TaskOptions):
         return self._naming[0](*self._naming[1:])
 
     def _so_far(self, problem: str) -> ScheduleError:
-        """A mistake that cuts the chain short, perhaps before its `name`."""
+        """An error that cuts the chain short, perhaps before its `name`."""
         return self._origin.error(self._options.get("name") or self._default_name(), problem)
 
     def _build(self) -> Task:
-        added: dict[str, Any] = dict(self._added)
         options, problem, group = dict(self._options), self._error, self._group
         while group is not None:
-            options = group._options | options
-            for word, values in group._added.items():
-                adds_up = word in Policy._fields or word in Hooks._fields
-                added[word] = values + added.get(word, ()) if adds_up else added.get(word, values)
+            for option, value in group._options.items():
+                if option in _ADDING_UP:
+                    options[option] = value + options.get(option, ())
+                else:
+                    options.setdefault(option, value)
             problem, group = problem or group._error, group._group
         given = options.pop("name", None)
         name = given or self._default_name()
         try:
             if problem:
                 raise ValueError(problem)
-            timing, trigger = resolve(self._timing(name, options, added))
+            timing, trigger = resolve(self._timing(name, options))
         except ValueError as error:
             raise self._origin.error(name, error) from None
-        if "locks" in added:
-            added["locks"] = _each_once(added["locks"])
-        if "pings" in added:
-            added["pings"] = tuple(sorted(set(added["pings"])))
-        functions = added and {kind: added.pop(kind) for kind in Hooks._fields if kind in added}
+        if "locks" in options:
+            options["locks"] = _each_once(options["locks"])
+        if "pings" in options:
+            options["pings"] = tuple(sorted(set(options["pings"])))
+        functions = options and {k: options.pop(k) for k in Hooks._fields if k in options}
         hooks = Hooks(**functions) if functions else _NO_HOOKS
-        policy = Policy(**options, **added) if options or added else _PLAIN
+        policy = Policy(**options) if options else _PLAIN
         return Task(
             name, self._work, timing, trigger, policy, hooks, self._origin, given is not None
         )
 
-    def _timing(self, name: str, options: dict[str, Any], added: dict[str, Any]) -> Timing:
-        """Takes the words about time out of the notes, which leaves those of the policy."""
-        frequencies = added.pop("frequency", ())
+    def _timing(self, name: str, options: dict[str, Any]) -> Timing:
+        """Take the options about time out of `options`, which leaves the policy and the hooks."""
+        frequencies = options.pop("frequency", ())
         if not frequencies:
             raise ValueError('it has no frequency; add one, such as .daily() or .every("5m")')
         if len(frequencies) > 1:
-            words = join_words(f"{frequency.word}()" for frequency in frequencies)
+            given = join_words(f"{frequency.method}()" for frequency in frequencies)
             raise ValueError(
-                f"it has more than one frequency, {words}; keep one, or make two tasks"
+                f"it has more than one frequency, {given}; keep one, or make two tasks"
             )
         zone = options.pop("timezone", None) or self._zone or machine_zone()
-        if not options and not added:
+        if not options:
             return Timing(frequencies[0], zone)
         spread = round(options.pop("spread", 0) * 1000)
         if frequencies[0].start and frequencies[0].start.boot:
@@ -112,10 +115,10 @@ class TaskBuilder(TaskOptions):
         return Timing(
             frequencies[0],
             zone,
-            tuple(sorted(set().union(*added.pop("at", ())))),
-            tuple(sorted(set().union(*added.pop("weekdays", ())))),
-            tuple(sorted(added.pop("between", ()))),
-            tuple(sorted(added.pop("unless_between", ()))),
+            tuple(sorted(set().union(*options.pop("at", ())))),
+            tuple(sorted(set().union(*options.pop("weekdays", ())))),
+            tuple(sorted(options.pop("between", ()))),
+            tuple(sorted(options.pop("unless_between", ()))),
             options.pop("starting", None),
             options.pop("until", None),
             _offset(name, spread) if spread else 0,
@@ -123,11 +126,11 @@ class TaskBuilder(TaskOptions):
 
     if not TYPE_CHECKING:
 
-        def __getattr__(self, word):
-            if word.startswith("_"):
-                raise AttributeError(word)
+        def __getattr__(self, name):
+            if name.startswith("_"):
+                raise AttributeError(name)
             raise _UnknownMethod(
-                self._so_far(f"there is no .{word}().{nearest_method(word, TaskBuilder)}")
+                self._so_far(f"there is no .{name}().{nearest_method(name, TaskBuilder)}")
             )
 
 
@@ -146,7 +149,7 @@ def _offset(name: str, spread: int) -> int:
 
 
 class TaskFactory(ABC):
-    """The "what" words."""
+    """The methods that say what a task does."""
 
     __slots__ = ()
 
@@ -178,7 +181,7 @@ class TaskFactory(ABC):
             try:
                 argv = tuple(shlex.split(line))
             except ValueError as error:
-                problem = f"its command line cannot be split ({error}); mend the quotes"
+                problem = f"its command line cannot be split ({error}); check its quotes"
         builder = self._new(Command(argv), (name_of_text, text), caller(2)[0])
         builder._error = problem
         return builder.on_every_server() if argv[:1] == ("cache:clear",) else builder
@@ -283,7 +286,7 @@ class Group(TaskOptions, TaskFactory):
 
 
 def collect(define: Callable[[Schedule], object], zone: tzinfo | None) -> list[Task]:
-    """The tasks that `define` makes. All of its mistakes are reported at once."""
+    """The tasks that `define` makes. All of its errors are reported at once."""
     schedule = Schedule(zone)
     try:
         define(schedule)
@@ -312,9 +315,7 @@ def collect(define: Callable[[Schedule], object], zone: tzinfo | None) -> list[T
 
 def caller(depth: int) -> tuple[SourceLocation, str]:
     frame = sys._getframe(depth)
-    return SourceLocation(frame.f_code.co_filename, frame.f_lineno), frame.f_globals.get(
-        "__name__", ""
-    )
+    return _location(frame.f_code.co_filename, frame.f_lineno), frame.f_globals.get("__name__", "")
 
 
 def _command_line(line: object) -> tuple[str, tuple[str, ...], str | None]:

@@ -1,33 +1,32 @@
-"""The notebook in which a chain's words collect, until the task is built from them."""
+"""Stores a builder's options until the task is built."""
 
 from collections.abc import Callable
 from typing import Any, Self
 
 
 class BuilderBase:
-    """Words only take notes. A mistake waits for the build, which knows the task's name."""
+    """An error waits for the build too, which knows the task's name."""
 
-    __slots__ = ("_added", "_error", "_options")
+    __slots__ = ("_error", "_options")
 
     def __init__(self) -> None:
         self._options: dict[str, Any] = {}
-        self._added: dict[str, tuple[Any, ...]] = {}
         self._error: str | None = None
 
-    def _set(self, word: str, parse: Callable[..., object], *given: object) -> Self:
-        """Note a setting. Two different values would make the order matter, so they are refused."""
+    def _set(self, option: str, parse: Callable[..., object], *given: object) -> Self:
+        """Two different values would make the order matter, so they are refused."""
         try:
             value = parse(*given)
         except ValueError as error:
             return self._refuse(error)
-        if self._options.setdefault(word, value) != value:
-            self._refuse(f"{word} is given twice, with different values; keep one")
+        if self._options.setdefault(option, value) != value:
+            self._refuse(f"{option} is given twice, with different values; keep one")
         return self
 
-    def _add(self, word: str, parse: Callable[..., object], *given: object) -> Self:
-        """Note one more of something that may be given many times."""
+    def _add(self, option: str, parse: Callable[..., object], *given: object) -> Self:
+        """For an option that may be given many times. Its value is a tuple."""
         try:
-            self._added[word] = (*self._added.get(word, ()), parse(*given))
+            self._options[option] = (*self._options.get(option, ()), parse(*given))
         except ValueError as error:
             self._refuse(error)
         return self

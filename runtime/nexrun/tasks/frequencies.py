@@ -239,5 +239,10 @@ def _yearly(method: str, month: object, day: object, time: object) -> Frequency:
 
 
 def cron_frequency(expression: object) -> Frequency:
+    return _cron(expression) if isinstance(expression, str) else _cron.__wrapped__(expression)
+
+
+@lru_cache(maxsize=4096)
+def _cron(expression: object) -> Frequency:
     fields, days, times, fixed = parse_cron(expression)
     return Frequency("cron", "", days, times, fixed, 0, None, None, fields)

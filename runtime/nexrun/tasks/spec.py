@@ -3,7 +3,7 @@
 import pickle
 from collections.abc import Callable, Iterable
 from datetime import tzinfo
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from nexrun.system.tracebacks import summary
 from nexrun.tasks.task import Hooks, Policy, SourceLocation, Task
@@ -44,13 +44,23 @@ class TaskSpec(NamedTuple):
         return self.program is None or "filters" in self.hooks or "before" in self.hooks
 
 
-def specs_of(tasks: Iterable[Task], program_of: Callable[[Task], Program | None]) -> list[TaskSpec]:
+class SpecList(list[TaskSpec]):
+    """It is pickled by column, which takes a fraction of the time and the memory."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SpecList, (), list(zip(*self, strict=True))
+
+    def __setstate__(self, columns: list[tuple[Any, ...]]) -> None:
+        self.extend(map(TaskSpec._make, zip(*columns, strict=True)))
+
+
+def specs_of(tasks: Iterable[Task], program_of: Callable[[Task], Program | None]) -> SpecList:
     """Equal parts are made one object, so that they are sent and kept once."""
     policies: dict[Policy, Policy] = {}
     origins: dict[SourceLocation, SourceLocation] = {}
     kinds: dict[tuple[bool, ...], frozenset[str]] = {}
     prints: dict[int, str] = {}
-    specs = []
+    specs = SpecList()
     for task in tasks:
         name, _, timing, trigger, policy, hooks, origin, _ = task
         if (digest := prints.get(id(trigger))) is None:

@@ -30,15 +30,15 @@ _NUMBERS = dict(zip(_SPELLED, (*range(1, 20), *range(20, 100, 10)), strict=True)
 def checked_definer(define: Any, origin: SourceLocation) -> Callable[[object], None]:
     """What `@app.schedule` was given at `origin`, refused if it cannot define tasks."""
 
-    def refusal(problem: str) -> ScheduleError:
+    def error(problem: str) -> ScheduleError:
         return ScheduleError(f"{origin}: @app.schedule {problem}")
 
     if not callable(define):
         given = "" if define is None else f", not {quoted(define)}"
-        raise refusal(f"takes a function{given}; write it above the def, without parentheses")
+        raise error(f"takes a function{given}; write it above the def, without parentheses")
     if problem := signature_error(define, 1):
         name = getattr(define, "__name__", "")
-        raise refusal(
+        raise error(
             f"calls its function with 1 argument ({problem}); give it that one parameter, "
             f"as in def {name if name.isidentifier() else 'tasks'}(schedule):"
         )
@@ -48,25 +48,25 @@ def checked_definer(define: Any, origin: SourceLocation) -> Callable[[object], N
         result = define(schedule)
         if isinstance(result, Coroutine):
             result.close()
-            raise refusal("cannot await an async def; drop the async (the jobs may keep theirs)")
+            raise error("cannot await an async def; drop the async (the jobs may keep theirs)")
         if isinstance(result, Generator | AsyncGenerator):
-            raise refusal("does not run a generator; use a plain def, and remove its yield")
+            raise error("does not run a generator; use a plain def, and remove its yield")
 
     return call
 
 
-def nearest_method(word: str, owner: type) -> str:
+def nearest_method(name: str, owner: type) -> str:
     """A sentence after a space, or nothing. The nearest spelling may be another frequency."""
-    if found := re.fullmatch(r"every_(\w{1,40})_(second|minute|hour|day)s?", word):
+    if found := re.fullmatch(r"every_(\w{1,40})_(second|minute|hour|day)s?", name):
         parts = [int(p) if p.isdecimal() else _NUMBERS.get(p, 0) for p in found[1].split("_")]
         if all(parts):
             return f' Write .every("{sum(parts)}{found[2][0]}").'
-    return did_you_mean(word, (name for name in dir(owner) if not name.startswith("_")))
+    return did_you_mean(name, (name for name in dir(owner) if not name.startswith("_")))
 
 
 def explain(error: Exception, schedule: type, group: type, builder: type) -> str | None:
-    """What was wrong, if Python raised `error` over a word of one of these classes."""
-    words = {
+    """What was wrong, if Python raised `error` over a name of one of these classes."""
+    methods = {
         fn.__qualname__: fn
         for owner in (schedule, group, builder)
         for name, fn in inspect.getmembers(owner, inspect.isfunction)
@@ -74,15 +74,17 @@ def explain(error: Exception, schedule: type, group: type, builder: type) -> str
     }
     if not isinstance(error, AttributeError):
         called, _, problem = str(error).partition("() ")
-        return _wrong_arguments(words[called], problem) if called in words else None
-    word, owner = error.name or "", type(error.obj)
-    if uncalled := words.get(getattr(error.obj, "__qualname__", "") if callable(error.obj) else ""):
-        return f".{uncalled.__name__} lacks its parentheses; write {_usage(uncalled)}.{word}(...)"
+        return _wrong_arguments(methods[called], problem) if called in methods else None
+    name, owner = error.name or "", type(error.obj)
+    if uncalled := methods.get(
+        getattr(error.obj, "__qualname__", "") if callable(error.obj) else ""
+    ):
+        return f".{uncalled.__name__} lacks its parentheses; write {_usage(uncalled)}.{name}(...)"
     if owner not in (schedule, group):
         return None
-    if hasattr(builder, word):
-        return f".{word}() comes after what the task does; write schedule.call(fn).{word}(...)"
-    return f"there is no .{word}().{nearest_method(word, owner)}"
+    if hasattr(builder, name):
+        return f".{name}() comes after what the task does; write schedule.call(fn).{name}(...)"
+    return f"there is no .{name}().{nearest_method(name, owner)}"
 
 
 def place_of(error: Exception) -> SourceLocation:
@@ -91,12 +93,12 @@ def place_of(error: Exception) -> SourceLocation:
 
 
 def _wrong_arguments(fn: Callable[..., object], problem: str) -> str:
-    word, usage = fn.__name__, _usage(fn)
-    if usage == f".{word}()":
-        return f"{usage} takes no arguments; {_WITH_ARGUMENTS.get(word, 'drop them')}"
+    name, usage = fn.__name__, _usage(fn)
+    if usage == f".{name}()":
+        return f"{usage} takes no arguments; {_WITH_ARGUMENTS.get(name, 'drop them')}"
     if problem.startswith("takes"):  # Python's count includes self
         problem = "got too many arguments"
-    return f".{word}() {problem.replace('missing', 'is missing', 1)}; write {usage}"
+    return f".{name}() {problem.replace('missing', 'is missing', 1)}; write {usage}"
 
 
 def _usage(fn: Callable[..., object]) -> str:

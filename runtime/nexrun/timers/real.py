@@ -3,11 +3,14 @@
 import os
 import sys
 import time
+from collections.abc import Callable
 from functools import cache
 from math import inf
 from typing import Any
+from weakref import getweakrefcount
 
 from gevent import get_hub
+from greenlet import getcurrent, greenlet
 
 from nexrun.system.libc import TimerFile
 from nexrun.timers.clock import Clock
@@ -24,9 +27,34 @@ class RealClock(Clock):
         super().__init__(self._hub, time.monotonic)
         self._file = TimerFile() if sys.platform == "linux" else None
         self._watcher: Any = self._hub.loop.io(self._file.fd, 1) if self._file else None
+        self._spare: greenlet | None = None
 
     def wall(self) -> float:
         return time.time() * 1000 + self.skew
+
+    def spawn(self, fn: Callable[..., Any], *args: Any) -> None:
+        self.soon(self._switch_to_spare, [fn, args])
+
+    def _switch_to_spare(self, call: list[Any]) -> None:
+        target, self._spare = self._spare or greenlet(self._make_calls, self.hub), None
+        target.switch(call)
+
+    def _make_calls(self, call: list[Any]) -> None:
+        """The body of a spawned greenlet, which is used again if nobody could tell.
+
+        Python maps a stack for each new greenlet's frames, and unmaps it at the end. That takes
+        longer than all the rest of a run. What could tell an old greenlet from a new one is a
+        reference to it (a timeout left running, a lock's owner), a weak one or an attribute
+        (thread-local data), and its context. So it ends if any of the first three is left.
+        """
+        me = getcurrent()
+        references = sys.getrefcount(me)
+        while True:
+            call.pop(0)(*call.pop())  # emptied, since whoever switched here still has the list
+            if self._spare or sys.getrefcount(me) > references or getweakrefcount(me) or vars(me):
+                return
+            me.gr_context, self._spare = None, me
+            call = self.hub.switch()
 
     def _wake(self) -> None:
         if self._queue.armed > -inf:

@@ -23,7 +23,7 @@ def describe(timing: Timing) -> str:
         text = f"Once, at {moment_text(first_instant(frequency.once, zone), zone)}"
     elif frequency.cron:
         text = _cron(frequency)
-    elif frequency.word == "weekly":
+    elif frequency.method == "weekly":
         text, weekdays = f"Every {weekday_names(weekdays or (0,))}", ()
     else:
         text = frequency.english

@@ -1,4 +1,4 @@
-"""What a chain's "when" and "narrowed by" words add up to, whatever their order."""
+"""What a frequency and the options that narrow it add up to, whatever their order."""
 
 from datetime import date, tzinfo
 from functools import lru_cache
@@ -27,9 +27,9 @@ _SOME_INSTANT = 1_767_225_600_000
 
 
 class Frequency(NamedTuple):
-    """One "when" word. `times` is None where it means midnight, unless `at` says otherwise."""
+    """One frequency. `times` is None where it means midnight, unless `at` says otherwise."""
 
-    word: str
+    method: str
     english: str = ""
     days: Days = EVERY_DAY
     times: tuple[int, ...] | None = None
@@ -81,12 +81,12 @@ def resolve(timing: Timing) -> tuple[Timing, Trigger]:
 
 def _never(timing: Timing) -> str:
     frequency = timing.frequency
-    what = repr(" ".join(frequency.cron)) if frequency.cron else f"{frequency.word}()"
+    what = repr(" ".join(frequency.cron)) if frequency.cron else f"{frequency.method}()"
     limits = [f"only {weekday_names(timing.weekdays)}"] if timing.weekdays else []
-    for word, windows in (("between", timing.between), ("unless_between", timing.unless_between)):
-        limits += [f"{word} {clock_text(a)} and {clock_text(b)}" for a, b in windows]
-    for word, moment in (("starting", timing.starting), ("until", timing.until)):
-        limits += [f"{word} {moment}"] if moment else []
+    for method, windows in (("between", timing.between), ("unless_between", timing.unless_between)):
+        limits += [f"{method} {clock_text(a)} and {clock_text(b)}" for a, b in windows]
+    for method, moment in (("starting", timing.starting), ("until", timing.until)):
+        limits += [f"{method} {moment}"] if moment else []
     if limits:
         return f"it would never run: {what} has no slot with {join_words(limits)}; change a limit"
     return f"it would never run: {what} names no day that exists; correct the day or the month"
@@ -96,12 +96,12 @@ def _narrowed(timing: Timing) -> Trigger:
     frequency, zone = timing.frequency, timing.zone
     if timing.at and (frequency.times is not None or frequency.period or frequency.once):
         raise ValueError(
-            f"{frequency.word}() already says at what time it runs; "
+            f"{frequency.method}() already says at what time it runs; "
             "drop .at(), or use it with daily(), weekly(), monthly(), quarterly() or yearly()"
         )
     days = frequency.days
     if timing.weekdays:
-        days = only_on(EVERY_DAY if frequency.word == "weekly" else days, timing.weekdays)
+        days = only_on(EVERY_DAY if frequency.method == "weekly" else days, timing.weekdays)
     windows = _windows(timing.between, timing.unless_between)
     narrowed = days != EVERY_DAY or windows != _WHOLE_DAY
     if frequency.once is not None:

@@ -16,12 +16,12 @@ from gevent.queue import Queue
 
 from nexrun.config import setting
 from nexrun.errors import NexrunError
-from nexrun.protocol.channel import Connection, socket_pair
+from nexrun.protocol.channel import Connection
 from nexrun.protocol.messages import Begin, Embed, Failed, Serving, Stop, ToWorker, Write
 from nexrun.protocol.status_page import StatusPage
 from nexrun.registry import Registry
 from nexrun.system.logs import LEVELS, log, parse_level
-from nexrun.system.spawn import ProcessGroup, exit_text, watch_exit
+from nexrun.system.spawn import exit_text, start_child, watch_exit
 from nexrun.system.state import StateFolder, ambient_folder
 from nexrun.tasks.task import Task
 from nexrun.timers.real import real_clock
@@ -43,18 +43,11 @@ class ChildScheduler:
         control_fds: Sequence[int] = (),
         on_death: Callable[[str], object] = lambda _: None,
     ) -> None:
-        ours, theirs = socket_pair()
-        fds = [theirs, StatusPage.new_file(), *control_fds]
-        page, self._connection = StatusPage(fds[1]), Connection(ours)
-        argv = (sys.executable, "-P", "-m", "nexrun.daemon", *map(str, fds))
-        try:
-            self._group = ProcessGroup(argv, pass_fds=fds)
-        finally:
-            for fd in fds:
-                os.close(fd)
+        child = start_child((sys.executable, "-P", "-m", "nexrun.daemon"), control_fds)
+        self._group, self._connection = child.group, Connection(child.channel_fd)
         watch_exit(self._group.pid, self._on_exit)
         send = self._connection.send
-        runner = Runner(app, real_clock(), send, page, watched=True)
+        runner = Runner(app, real_clock(), send, StatusPage(child.page_fd), watched=True)
         self.worker = Worker(app, runner, send, has_app=request.app is not None)
         self._on_death = on_death
         self._serving = False
@@ -68,9 +61,7 @@ class ChildScheduler:
         """Returns when the tasks are scheduled. If it raises, the scheduler has ended."""
         try:
             self.worker.prepare(tasks(), self._expect(Begin).shared_ledger)
-            atexit.register(
-                self.worker.close
-            )  # the watchdog's signal would kill Python as it exits
+            atexit.register(self.worker.close)  # the watchdog's signal would kill Python at exit
             if call_start_hooks:
                 self.worker.call_start_hooks()
             self.worker.send_ready(tasks())

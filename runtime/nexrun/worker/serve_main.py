@@ -17,6 +17,7 @@ from nexrun.protocol.channel import Connection
 from nexrun.protocol.messages import Begin, Failed, Load, Loaded, Stop, ToWorker, Write
 from nexrun.protocol.status_page import StatusPage
 from nexrun.registry import Registry
+from nexrun.system import libc
 from nexrun.system.logs import log
 from nexrun.system.state import StateFolder
 from nexrun.system.tracebacks import full_text
@@ -31,7 +32,6 @@ from nexrun.worker.worker import Worker, drop_timers, settings_of
 def main(fd: int, page_fd: int) -> None:
     gc.set_threshold(20_000, 20, 20)
     connection, page = Connection(fd), StatusPage(page_fd)
-    os.close(page_fd)
     log.send = lambda line: connection.send(Write(2, line))
     capture.route_streams(partial(_printer, connection))
     own_the_process()
@@ -81,6 +81,7 @@ def _serve(connection: Connection, page: StatusPage) -> None:
         worker.finish(call_stop_hooks=False)
         raise
     gc.freeze()
+    libc.trim_heap()
     worker.exit_requested.wait()
     worker.finish(call_stop_hooks=True)
     timers.registry.freeze()
