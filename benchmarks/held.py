@@ -30,7 +30,7 @@ def after_a_hold(app):
     with temporary_site() as site:
         site.write(app)
         with Served(site) as web:
-            run = web.order("run", task="holder")["id"]
+            run = web.act("run", task="holder")["id"]
             wait_for(lambda: web.ask("/api/status")["held"])
             before = len(web.daemon.log())
             time.sleep(SECONDS)

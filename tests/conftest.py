@@ -1,11 +1,14 @@
 import signal
 import threading
+from datetime import UTC
 from http.server import ThreadingHTTPServer
 from importlib.util import find_spec
 from socketserver import ThreadingTCPServer
 
 import pytest
 
+from nexrun import ScheduleError
+from nexrun.tasks.builder import collect
 from tests.harness import Site, need
 from tests.postgres import Server, binaries
 from tests.receivers import Web
@@ -63,3 +66,26 @@ def listen():
     for server in servers:
         server.shutdown()
         server.server_close()
+
+
+@pytest.fixture
+def build():
+    """The one task that `define(schedule)` makes."""
+
+    def build(define):
+        (task,) = collect(define, UTC)
+        return task
+
+    return build
+
+
+@pytest.fixture
+def refusal():
+    """The message with which `define(schedule)` is refused."""
+
+    def refusal(define):
+        with pytest.raises(ScheduleError) as caught:
+            collect(define, UTC)
+        return str(caught.value)
+
+    return refusal

@@ -127,7 +127,7 @@ def test_a_manual_run_streams_takes_the_lock_and_can_be_followed(site):
     by_hand = site.popen("schedule:run", "wait", stdout=subprocess.PIPE)
     assert by_hand.stdout.readline() == b"first\n"
     site.serve()
-    assert "run 1 was still going" in site.run("schedule:run", "wait", code=1).stderr
+    assert "run 1 was still running" in site.run("schedule:run", "wait", code=1).stderr
     follower = site.popen("schedule:logs", "wait", "--follow", stdout=subprocess.PIPE)
     assert follower.stdout.readline() == b"first\n"
     site.tell()

@@ -137,6 +137,7 @@ def tasks(s):
     assert daemon.stop() == 0 and site.notes() == notes
 
 
+@pytest.mark.slow
 def test_a_thousand_kills_leave_no_lock_held(site):
     site.write("""
         import logging, queue, threading

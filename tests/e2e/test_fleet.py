@@ -77,7 +77,7 @@ def test_locks_pauses_and_kills_reach_across_hosts(host):
     own = 'schedule.call(note_slot).name("own").every("200ms").lock("db").on_every_server()\n'
     b = host("b", HOLDING + rival + own)
     [run] = [row["id"] for row in b.history("held") if row["outcome"] == "running"][:1]
-    b.daemon.wait_for_log("run finished", task="held", reason=f"run {run} was still going")
+    b.daemon.wait_for_log("run finished", task="held", reason=f"run {run} was still running")
     b.daemon.wait_for_log("run finished", task="rival", reason=f"run {run} held the lock 'db'")
     b.wait_for_notes(file="own")  # its lock is local to b
     assert b.notes("entered") == b.notes("rival") == []
@@ -127,6 +127,7 @@ def test_a_host_that_is_cut_off_lets_go_first_and_recovers(host, postgres_url):
     assert PASSWORD not in a.daemon.text() + status.stdout + status.stderr
 
 
+@pytest.mark.slow
 def test_a_run_that_only_holds_the_loop_keeps_its_lock(host):
     a = host("a", HOLDING.replace("hold", "spin"))
     a.wait_for_notes(file="entered")
@@ -185,6 +186,7 @@ def test_psycopg_in_a_job_does_not_hold_the_loop(site, postgres, postgres_url):
     assert daemon.finished("query")["outcome"] == "succeeded"
 
 
+@pytest.mark.slow
 def test_a_locked_task_that_waits_behind_a_hold_still_runs(host):
     tasks = """
 import datetime

@@ -108,7 +108,13 @@ SURVIVABLE = {
 }
 
 
-@pytest.mark.parametrize("harm", FATAL | SURVIVABLE)
+QUICK = ("kills its group", "closes every file", "limits file sizes")
+
+
+@pytest.mark.parametrize(
+    "harm",
+    [h if h in QUICK else pytest.param(h, marks=pytest.mark.slow) for h in FATAL | SURVIVABLE],
+)
 def test_the_schedule_goes_on_after_a_job_that(site, harm):
     site.env["KEPT"] = "kept"
     site.write(f"""{NOTE_SLOT}

@@ -4,6 +4,7 @@ import signal
 import subprocess
 
 import psutil
+import pytest
 
 from tests.harness import is_gone, wait_for
 from tests.ledger.audit import NOTE_SLOT, audit
@@ -53,7 +54,7 @@ def test_operators_are_told_who_holds_it_and_can_kill_that_run(site, listen):
     )
     with Served(site) as web:
         for task in ("spin", "hold_the_gil"):
-            run = web.order("run", task=task)["id"]
+            run = web.act("run", task=task)["id"]
             wait_for(lambda: web.ask("/api/status")["held"])
             named = f"run {run} of '{task}'"
             assert named in site.run("status", code=1).stdout
@@ -61,7 +62,7 @@ def test_operators_are_told_who_holds_it_and_can_kill_that_run(site, listen):
             assert web.stranger.get("/healthz").json()["held_by_runs"] == [run]
             assert f'nexrun_worker_held_seconds{{task="{task}"}}' in web.page("/metrics")
             if task == "spin":
-                assert web.order("kill", run=run)["runs"][0]["outcome"] == "cancelled"
+                assert web.act("kill", run=run)["runs"][0]["outcome"] == "cancelled"
         web.run("broken")
         wait_for(lambda: alerts.got)
         assert titles(alerts) == ["broken is failing"] and named in alerts.got[0].body
@@ -147,6 +148,7 @@ def tasks(s):
     assert not [row for row in history if "was down" in (row["reason"] or "")]
 
 
+@pytest.mark.slow
 def test_past_the_limit_of_held_workers_the_oldest_is_killed(site, listen):
     alerts = listen()
     site.setup = f"{SHORT_LONG_HOLD}\nimport nexrun.daemon.supervisor as s; s.MAX_HELD_WORKERS = 1"
@@ -169,6 +171,7 @@ def test_past_the_limit_of_held_workers_the_oldest_is_killed(site, listen):
     assert second.wait(40) == 0
 
 
+@pytest.mark.slow
 def test_a_frozen_worker_is_seen_and_relieved(site):
     site.setup = SHORT_LONG_HOLD
     site.write(f'{NOTE_SLOT}app.schedule(lambda s: s.call(note_slot).name("fast").every("100ms"))')

@@ -46,6 +46,7 @@ def full(site, daemon):
         scheduler.rlimit(resource.RLIMIT_FSIZE, before)
 
 
+@pytest.mark.slow
 def test_kill_9_at_random_moments_doubles_and_loses_no_slot(site):
     site.write(FAST)
     for _ in range(10):
@@ -189,7 +190,7 @@ def test_history_logs_and_why_with_and_without_a_daemon(site):
         table = site.run("schedule:history", "--failed").stdout
         assert "ValueError: no such report" in table and ("interrupted" in table) != alive
         why = site.run("schedule:why", "slow").stdout
-        assert holder.endswith("was still going") and f"skipped: {holder}" in why
+        assert holder.endswith("was still running") and f"skipped: {holder}" in why
         assert ("The daemon is not running since" in why) != alive
         daemon.kill()
     assert (

@@ -38,7 +38,7 @@ def test_reloads_double_miss_and_cut_nothing(site):
     assert site.notes("long") == ["began"] and site.notes("once") == ["once"]
     long, *later = site.history("long")
     assert long["outcome"] == "running"
-    assert f"run {long['id']} was still going" in {run["reason"] for run in later}
+    assert f"run {long['id']} was still running" in {run["reason"] for run in later}
     assert daemon.log("1 timer dropped")
 
     site.tell()

@@ -132,7 +132,7 @@ def ask(node, state, t0):
     node.run(report, seconds(t0, 1, 3))
     node.run(other, [t0 + SECOND], "failed", "other's")
     node.run(report, [t0 + 3 * SECOND], "failed", "boom", output="hello")
-    node.run(report, seconds(t0, 7, 9), "skipped", "run 812 was still going")
+    node.run(report, seconds(t0, 7, 9), "skipped", "run 812 was still running")
     return lambda fn: node.read(lambda db: fn(LedgerAPI(db, state, node.me.id)))
 
 

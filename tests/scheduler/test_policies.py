@@ -10,7 +10,7 @@ import pytest
 
 from nexrun import App, Job, NexrunError, ScheduleError, current_run
 from nexrun.testing import simulate
-from nexrun.worker.cancellation import cancel
+from nexrun.worker.deadlines import cancel
 
 
 @contextmanager
@@ -43,7 +43,7 @@ def test_runs_overlap_by_default_up_to_the_cap():
         assert [run.outcome for run in sim.runs("t")] == [
             *("succeeded", "running", "running", "skipped", "running")
         ]
-        assert sim.runs("t")[3].reason == "3 copies were still going"
+        assert sim.runs("t")[3].reason == "3 copies were still running"
 
 
 def test_the_default_cap_is_100_copies():
@@ -61,7 +61,7 @@ def test_skip_names_the_run_in_the_way_and_shares_a_row():
             (20, None, "skipped", 3),
             (50, 50, "running", 1),
         ]
-        assert sim.runs("t")[1].reason == f"run {sim.runs('t')[0].id} was still going"
+        assert sim.runs("t")[1].reason == f"run {sim.runs('t')[0].id} was still running"
 
 
 def test_queue_keeps_one_waiting_run():

@@ -26,12 +26,12 @@ class Served(httpx.Client):
     def page(self, path, **query):
         return self.get(path, params=query).raise_for_status().text
 
-    def order(self, verb, **body):
+    def act(self, verb, **body):
         return self.post(f"/api/{verb}", json=body).raise_for_status().json()
 
     def run(self, task):
         """Run a task to its end, and return the run."""
-        return self.ended(self.order("run", task=task)["id"])
+        return self.ended(self.act("run", task=task)["id"])
 
     def ended(self, id):
         return wait_for(

@@ -60,7 +60,7 @@ def test_search_needs_every_word_in_the_name_or_description(web):
 
 
 def test_output_can_be_followed(web):
-    id = web.order("run", task="talk")["id"]
+    id = web.act("run", task="talk")["id"]
     going = wait_for(lambda: (run := web.ask(f"/api/runs/{id}"))["output"] and run)
     assert (going["outcome"], going["output"]) == ("running", "first\n")
     assert [run["id"] for run in web.ask("/api/runs", show="running", task="talk")] == [id]
@@ -71,19 +71,19 @@ def test_output_can_be_followed(web):
 
 
 def test_a_run_can_be_for_another_time(web):
-    id = web.order("run", task="dated", **{"for": "2020-02-03T04:05:06+00:00"})["id"]
+    id = web.act("run", task="dated", **{"for": "2020-02-03T04:05:06+00:00"})["id"]
     assert web.ended(id)["output"] == "2020-02-03 04:05:06+00:00\n"
 
 
 def test_kill_takes_a_run_or_a_task(web):
-    one, other = (web.order("run", task="stuck")["id"] for _ in range(2))
+    one, other = (web.act("run", task="stuck")["id"] for _ in range(2))
     for target, id in (({"run": one}, one), ({"task": "stuck"}, other)):
-        (killed,) = web.order("kill", **target)["runs"]
+        (killed,) = web.act("kill", **target)["runs"]
         assert (killed["id"], killed["outcome"]) == (id, "cancelled")
 
 
 def test_pause_and_resume(web):
-    web.order("pause", task="tenant3", reason="migration", **{"for": "2h"})
+    web.act("pause", task="tenant3", reason="migration", **{"for": "2h"})
     (task,) = web.ask("/api/tasks", show="paused")["tasks"]
     assert (task["name"], task["state"], task["pause"]["reason"]) == (
         "tenant3",
@@ -92,11 +92,11 @@ def test_pause_and_resume(web):
     )
     assert 7000 < datetime.fromisoformat(task["pause"]["until"]).timestamp() - time.time() <= 7200
     assert "migration" in web.ask("/api/task", name="tenant3")["why"]["notes"][0]
-    web.order("resume", task="tenant3")
-    web.order("pause", task="*")
+    web.act("resume", task="tenant3")
+    web.act("pause", task="*")
     assert web.ask("/api/tasks")["counts"]["paused"] == 69
     assert "Every task is paused" in web.page("/runs")
-    web.order("resume", task="*")
+    web.act("resume", task="*")
     assert web.ask("/api/tasks")["counts"]["paused"] == 0
 
 
@@ -111,9 +111,9 @@ def test_the_timeline_holds_the_past_and_the_coming_day(web):
     assert slots("drawn", "due") == [1] * 24
     assert slots("frequent", "due") == [1440]
     assert slots("elsewhere", "due") == []
-    web.order("pause", task="drawn", **{"for": "3h"})
+    web.act("pause", task="drawn", **{"for": "3h"})
     assert sum(slots("drawn", "paused")) in (2, 3)  # 2 if an hour has just begun
-    web.order("resume", task="drawn")
+    web.act("resume", task="drawn")
 
 
 def test_the_timeline_marks_what_is_too_much_to_read(web):
@@ -144,7 +144,7 @@ def test_the_timeline_marks_what_is_too_much_to_read(web):
         ("/api/pause", b'{"task": "talk", "until": "2h"}', 400, "no field 'until'"),
         ("/api/pause", b'{"task": "talk", "for": 0}', 400, "1 millisecond"),
         ("/api/kill", b'{"run": "talk"}', 400, "either"),
-        ("/api/kill", b'{"task": "dated"}', 409, "no run of 'dated' is going"),
+        ("/api/kill", b'{"task": "dated"}', 409, "no run of 'dated' is running"),
         ("/api/tasks?page=0", None, 400, "page is a number"),
         ("/api/tasks?show=best", None, 400, "show is all"),
         ("/api/runs?limit=401", None, 400, "from 1 to 400"),

@@ -60,13 +60,13 @@ def signed_in(page, web):
     return page
 
 
-def order(page, button, confirmation):
+def confirm(page, button, confirmation):
     page.locator("main").get_by_role("button", name=button).click()
     page.get_by_role("dialog").get_by_role("button", name=confirmation).click()
 
 
 def test_from_the_link_to_a_traceback_a_new_run_and_a_pause(page, web):
-    failed = web.ended(web.order("run", task="billing", **{"for": "2020-01-01"})["id"])
+    failed = web.ended(web.act("run", task="billing", **{"for": "2020-01-01"})["id"])
     page.goto(web.site.run("dashboard").stdout.strip())
     page.get_by_role("link", name="ConnectionError: the bank is away").click()
     expect(page.locator("#traceback")).to_contain_text("in charge")
@@ -92,12 +92,12 @@ def test_from_the_link_to_a_traceback_a_new_run_and_a_pause(page, web):
 def test_output_is_live_and_a_run_can_be_killed(signed_in, web):
     page = signed_in
     page.get_by_role("link", name="talk").click()
-    order(page, "Run now", "Cancel")
-    order(page, "Run now", "Run")
+    confirm(page, "Run now", "Cancel")
+    confirm(page, "Run now", "Run")
     expect(page.locator("#output")).to_have_text("first")
     web.site.tell()
     expect(page.locator("#output")).to_have_text("first second")
-    order(page, "Kill", "Kill")
+    confirm(page, "Kill", "Kill")
     expect(page.locator("h1")).to_contain_text("cancelled")
     assert len(web.ask("/api/runs", task="talk")) == 1
 

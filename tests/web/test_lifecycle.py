@@ -21,7 +21,7 @@ def test_the_port_and_the_metrics_survive_a_reload(site, serve):
     site.write(APP)
     web = serve(site)
     web.run("quick")
-    going = web.order("run", task="long")["id"]
+    going = web.act("run", task="long")["id"]
     site.write(APP.replace("quick", "newer"))
     with ThreadPoolExecutor() as pool:
         reloading = pool.submit(site.run, "reload")
@@ -30,14 +30,14 @@ def test_the_port_and_the_metrics_survive_a_reload(site, serve):
         reloading.result()
     assert [task["name"] for task in web.ask("/api/tasks")["tasks"]] == ["long", "newer", "local"]
     assert "Its history is still in the ledger" in web.page("/task", name="quick")
-    assert web.order("kill", run=going)["runs"][0]["outcome"] == "cancelled"
+    assert web.act("kill", run=going)["runs"][0]["outcome"] == "cancelled"
     assert 'nexrun_runs_total{outcome="succeeded"} 1' in web.page("/metrics")
 
 
 def test_a_daemon_that_is_stopping_says_so_and_starts_nothing(site, serve):
     site.write(APP)
     web = serve(site)
-    web.order("run", task="long")
+    web.act("run", task="long")
     web.daemon.process.send_signal(signal.SIGTERM)
     wait_for(lambda: web.get("/healthz").json() == {"status": "stopping"})
     assert "The daemon is stopping" in web.page("/")
@@ -49,7 +49,7 @@ def test_pages_say_when_the_ledger_is_down_and_runs_can_still_be_killed(site, se
     web = serve(site)
     web.run("quick")
     web.page("/metrics")
-    going = web.order("run", task="long")["id"]
+    going = web.act("run", task="long")["id"]
     with closing(sqlite3.connect(site.state / "ledger.db", timeout=40)) as other:
         other.execute("BEGIN IMMEDIATE")
         assert web.post("/api/pause", json={"task": "quick"}).status_code == 503
@@ -63,7 +63,7 @@ def test_pages_say_when_the_ledger_is_down_and_runs_can_still_be_killed(site, se
             assert answer.status_code == 503 and "he ledger is down" in answer.text
         metrics = web.page("/metrics")
         assert "nexrun_ledger_up 0" in metrics and 'timestamp_seconds{task="quick"}' in metrics
-        assert web.order("kill", task="long")["runs"][0]["outcome"] == "cancelled"
+        assert web.act("kill", task="long")["runs"][0]["outcome"] == "cancelled"
     wait_for(lambda: web.get("/healthz").is_success)
     assert web.ended(going)["outcome"] == "cancelled"
     assert not web.daemon.log("a web request failed")
@@ -79,8 +79,8 @@ def test_one_host_shows_and_controls_the_fleet(sites, serve, postgres_url):
     near, far = host("near"), host("far")
     failures = [near.run("local")["id"], far.run("local")["id"]]
     far.run("quick")
-    going = far.order("run", task="long")["id"]
-    far.order("pause", task="quick")
+    going = far.act("run", task="long")["id"]
+    far.act("pause", task="quick")
 
     local, long, quick = near.ask("/api/tasks")["tasks"]
     assert [run["id"] for run in local["recent"]] == failures[::-1]
@@ -92,4 +92,4 @@ def test_one_host_shows_and_controls_the_fleet(sites, serve, postgres_url):
         text = near.get(path).raise_for_status().text
         assert ">far" in text and PASSWORD not in text
     assert "No such task" in near.page("/timeline", q="nothing")
-    assert near.order("kill", run=going)["runs"][0]["outcome"] == "cancelled"
+    assert near.act("kill", run=going)["runs"][0]["outcome"] == "cancelled"

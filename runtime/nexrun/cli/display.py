@@ -64,9 +64,9 @@ def stdout_to_stderr() -> Iterator[None]:
         os.close(kept)
 
 
-def coloured(word: str) -> str:
-    colour = COLOURS.get(word.rstrip())
-    return click.style(word, fg=colour) if colour else word
+def coloured(text: str) -> str:
+    colour = COLOURS.get(text.rstrip())
+    return click.style(text, fg=colour) if colour else text
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -59,7 +59,7 @@ def _facts(found: dict) -> list[tuple[str, str]]:  # type: ignore[type-arg]
         )
     if len(found["daemons"]) > 1:
         facts += [
-            ("Daemon", "{host}, PID {pid}, {role}".format(**peer)) for peer in found["daemons"]
+            ("Daemon", "{host}, PID {pid}, {role}".format(**node)) for node in found["daemons"]
         ]
     return facts
 

@@ -70,8 +70,8 @@ def systemd_unit(
     click.echo(unit.text(), nl=False)
     if unit.hardened and not Path(state).is_relative_to(unit.folder):
         context.state.create()  # inside the sandbox it is too late
-    for obstacle in _obstacles(unit, account):
-        echo_err(f"Warning: {obstacle}.")
+    for problem in _problems(unit, account):
+        echo_err(f"Warning: {problem}.")
 
 
 def _owner(path: str) -> str:
@@ -81,7 +81,7 @@ def _owner(path: str) -> str:
         raise NexrunError(f"the owner of {path} has no name; choose a user with --user") from None
 
 
-def _obstacles(unit: Unit, account: pwd.struct_passwd | None) -> list[str]:
+def _problems(unit: Unit, account: pwd.struct_passwd | None) -> list[str]:
     """What would keep the unit from starting on this machine."""
     found = [
         f"{path} does not exist; make it" for path in unit.writable if not os.path.exists(path)

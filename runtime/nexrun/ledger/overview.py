@@ -13,7 +13,7 @@ _MAX_SCANNED = 1500
 
 
 def running(db: Database, by: str, now: int) -> dict[str, int]:
-    """How many runs are going, by "name" or by "host"."""
+    """How many runs are running, by "name" or by "host"."""
     source = f"""(
         SELECT {by}, count(*) AS n FROM runs CROSS JOIN tasks
         WHERE outcome = 'running' AND tasks.id = task AND started <= ? GROUP BY {by}) g"""

@@ -86,7 +86,7 @@ def latest_started(db: Database, keys: Sequence[int]) -> RunRow | None:
 
 
 def latest_of_each(db: Database) -> list[RunRow]:
-    """For each task, its last row that is settled."""
+    """For each task, its last row that has an outcome."""
     return rows(
         db,
         f"""SELECT (SELECT id FROM runs WHERE task = t.id AND outcome <> 'running'

@@ -34,7 +34,7 @@ _LAST_SUCCESS = f"""
 
 
 def save_progress(tx: WriteTransaction, records: Iterable[RunRecord]) -> None:
-    """The attempt and output so far of runs that are still going."""
+    """The attempt and output so far of runs that are still running."""
     running = list(records)
     rows = [(record.id, record.started, record.attempt) for record in running]
     tx.db.execute_with_rows("id started attempt", _PROGRESS, rows, tx.me.id)

@@ -1,4 +1,4 @@
-"""Pruning. Finding what to prune only reads; folding it is a short write. Cursors never move."""
+"""Pruning. Finding what to prune only reads, and the write is short. Cursors never move."""
 
 from collections.abc import Sequence
 

@@ -55,7 +55,7 @@ class TaskView(NamedTuple):
 class TaskPage(NamedTuple):
     """`counts` says how many of the tasks that match the words each filter would show."""
 
-    entries: list[TaskView]
+    views: list[TaskView]
     counts: dict[str, int]
     page: int
     pages: int
@@ -82,8 +82,8 @@ class Dashboard:
 
     def read(self, fn: Callable[[LedgerAPI], T]) -> T:
         """A ledger that is down is not asked: it may not answer, and it lacks the latest runs."""
-        if (fault := self._scheduler.writer.error) is not None:
-            raise LedgerError(str(fault))
+        if (ledger_error := self._scheduler.writer.error) is not None:
+            raise LedgerError(str(ledger_error))
         return self.operations.read(fn)
 
     def defined(self, name: str) -> TaskSpec:
@@ -92,7 +92,7 @@ class Dashboard:
             raise NotFound(f"there is no task {quoted(name)}")
         return task
 
-    def board(self, search: TaskSearch, size: int = 50) -> TaskPage:
+    def task_page(self, search: TaskSearch, size: int = 50) -> TaskPage:
         """A page of tasks: the worst trouble first, and otherwise in the order of the code."""
         statuses, words = self._statuses(), search.words.casefold().split()
         troubles, running, pauses = statuses.troubles, statuses.running, statuses.pauses
@@ -117,16 +117,16 @@ class Dashboard:
         tasks = list(chain(*ranks.values()))
         pages = max(1, -(-len(tasks) // size))
         page = min(search.page, pages)
-        entries = self._entries(tasks[(page - 1) * size : page * size], statuses)
-        return TaskPage(entries, counts, page, pages)
+        views = self._views(tasks[(page - 1) * size : page * size], statuses)
+        return TaskPage(views, counts, page, pages)
 
-    def entry(self, name: str) -> TaskView | None:
+    def task_view(self, name: str) -> TaskView | None:
         """None for a task that only the ledger knows: it was removed, or is another host's."""
         if name not in self.operations.scheduler.specs and self.read(
             lambda ledger: queries.keys_of(ledger.db, name)
         ):
             return None
-        return self._entries([self.defined(name)], self._statuses())[0]
+        return self._views([self.defined(name)], self._statuses())[0]
 
     def why(self, name: str, at: str) -> Json:
         def ask(ledger: LedgerAPI) -> Json:
@@ -142,24 +142,26 @@ class Dashboard:
     def runs(self, search: RunSearch) -> list[RunRow]:
         task, show, limit = search
         if show == "running":
-            return self.read(lambda r: r.settled(overview.running_rows(r.db, task, r.now, limit)))
+            return self.read(
+                lambda r: r.with_interruptions(overview.running_rows(r.db, task, r.now, limit))
+            )
         return self.read(lambda ledger: ledger.history(task, limit, failed=show == "failed"))
 
     def recent(self, names: Sequence[str], limit: int) -> dict[str, list[RunRow]]:
         return self.read(lambda ledger: overview.recent(ledger.db, names, limit))
 
     def run(self, id: int) -> tuple[RunRow, Details]:
-        return self.read(lambda r: (line := r.run(str(id)), queries.details(r.db, line.id)))
+        return self.read(lambda r: (row := r.run(str(id)), queries.details(r.db, row.id)))
 
     def hosts(self) -> list[tuple[Node, int]]:
-        """The living daemons of a fleet, each with the number of runs going on its host."""
+        """The living daemons of a fleet, each with the number of runs running on its host."""
         with suppress(LedgerError):
             if self._scheduler.writer.db.shared:
-                peers, running = self.read(
+                nodes, running = self.read(
                     lambda r: (r.daemons(), overview.running(r.db, "host", r.now))
                 )
                 return [
-                    (peer, running.get(peer.host, 0)) for peer in peers if peer.role != "one-off"
+                    (node, running.get(node.host, 0)) for node in nodes if node.role != "one-off"
                 ]
         return []
 
@@ -185,14 +187,14 @@ class Dashboard:
             )
         )
 
-    def _entries(self, tasks: list[TaskSpec], statuses: TaskStatuses) -> list[TaskView]:
+    def _views(self, tasks: list[TaskSpec], statuses: TaskStatuses) -> list[TaskView]:
         names = [task.name for task in tasks]
         recent = {} if self._scheduler.writer.error else self.recent(names, _RECENT)
         last = {
-            line.task: line
-            for lines in recent.values()
-            for line in reversed(lines)
-            if line.outcome != "running"
+            row.task: row
+            for its_rows in recent.values()
+            for row in reversed(its_rows)
+            if row.outcome != "running"
         }
         rows = listing.rows(tasks, statuses._replace(last=last), statuses.now, 1)
         return [

@@ -89,18 +89,18 @@ class LedgerAPI:
         listed = nodes.not_stopped(self.db)
         if not listed:
             return []
-        place, locks = nodes.lock_domain_of(self._state), self._state.locks
+        lock_domain, locks = nodes.lock_domain_of(self._state), self._state.locks
         return [
-            peer
-            for peer in listed
-            if peer.id == self._me or nodes.is_alive(self.db, peer, place, locks, self.now)
+            node
+            for node in listed
+            if node.id == self._me or nodes.is_alive(self.db, node, lock_domain, locks, self.now)
         ]
 
-    def settled(self, rows: list[RunRow]) -> list[RunRow]:
+    def with_interruptions(self, rows: list[RunRow]) -> list[RunRow]:
         """Show a dead daemon's runs as the next daemon will record them."""
         if all(row.outcome != "running" for row in rows):
             return rows
-        alive = {peer.id for peer in self.daemons()}
+        alive = {node.id for node in self.daemons()}
         return [
             row._replace(outcome="interrupted", reason=nodes.DIED)
             if row.outcome == "running" and row.daemon not in alive
@@ -115,14 +115,16 @@ class LedgerAPI:
         rows = queries.newest(self.db, keys, limit, failed)
         if failed:
             cut = (
-                row for row in self.settled(queries.running(self.db)) if task in (None, row.task)
+                row
+                for row in self.with_interruptions(queries.running(self.db))
+                if task in (None, row.task)
             )
             rows = sorted([*rows, *(row for row in cut if row.outcome != "running")])[::-1]
         recent = [row for row in rows if max(row.started or 0, row.last_slot) >= (since or 0)]
-        return self.settled(recent[:limit])
+        return self.with_interruptions(recent[:limit])
 
     def running(self, task: str | None = None) -> list[RunRow]:
-        rows = self.settled(queries.running(self.db))
+        rows = self.with_interruptions(queries.running(self.db))
         started = (row for row in rows if (row.started or 0) <= self.now)
         return [row for row in started if row.outcome == "running" and task in (None, row.task)]
 
@@ -139,7 +141,7 @@ class LedgerAPI:
                 raise NotFound(
                     f"{quoted(task)} has no run in {self.where}; try nexrun schedule:why"
                 )
-        return self.settled([row])[0]
+        return self.with_interruptions([row])[0]
 
     def logs(self, target: str) -> Json:
         row = self.run(target)
@@ -149,10 +151,10 @@ class LedgerAPI:
         """The runs that `schedule:kill` means."""
         if target.isascii() and target.isdigit():
             if (row := self.run(target)).outcome != "running":
-                raise NexrunError(f"run {row.id} is not going: its outcome is {row.outcome}")
+                raise NexrunError(f"run {row.id} is not running: its outcome is {row.outcome}")
             return [row]
         if not (rows := self.running(task := self.task(target))):
-            raise NexrunError(f"no run of {quoted(task)} is going, in {self.where}")
+            raise NexrunError(f"no run of {quoted(task)} is running, in {self.where}")
         return rows
 
     def after_kill(self, ids: Iterable[int]) -> list[Json]:
@@ -168,9 +170,9 @@ class LedgerAPI:
     def pause(self, task: str | None, seconds: float | None, reason: str) -> str:
         """Needs a writing transaction, as does `resume`. Both answer in a sentence."""
         until = None if seconds is None else self.now + round(seconds * 1000)
-        order = Pause(task or EVERY_TASK, self.now, until, " ".join(reason.split())[:500])
-        controls.pause(self.db, order)
-        return f"{task or 'Every task'} is {order.describe(self.zone(task))}"
+        pause = Pause(task or EVERY_TASK, self.now, until, " ".join(reason.split())[:500])
+        controls.pause(self.db, pause)
+        return f"{task or 'Every task'} is {pause.describe(self.zone(task))}"
 
     def resume(self, task: str | None) -> str:
         was_paused = (task or EVERY_TASK) in self.pauses()

@@ -17,7 +17,7 @@ def why(ledger: LedgerAPI, task: str, at: int | None = None) -> Json:
     notes = []
     if pause := pause_of(ledger.pauses(), task, now):
         notes.append(f"It is {pause.describe(zone)}.")
-    if not any(peer.role == "serve" for peer in ledger.daemons()):
+    if not any(node.role == "serve" for node in ledger.daemons()):
         last = queries.last_served(db)
         since = "" if last is None else f" since {moment_text(last // 1000 * 1000, zone, now)}"
         notes.append(
@@ -36,7 +36,7 @@ def why(ledger: LedgerAPI, task: str, at: int | None = None) -> Json:
             rows = sorted(near, reverse=True)
             nearest = " The nearest:" if rows else ""
             notes.append(f"No slot is recorded at {moment_text(at, zone, now)}.{nearest}")
-        rows = ledger.settled(rows)
+        rows = ledger.with_interruptions(rows)
     slots = [row_as_json(row) | {"text": sentence(row, now)} for row in rows]
     return {"task": task, "notes": notes, "slots": slots}
 

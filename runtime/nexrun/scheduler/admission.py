@@ -97,7 +97,7 @@ class Admission:
         if (copies := self.copies.get(name, 0)) >= (run.spec.policy.max_copies or self._max_copies):
             most = run.spec.policy.max_copies or self._max_copies
             some = f"{most:,} {'copy was' if most == 1 else 'copies were'}"
-            raise RunEnded("skipped", f"{some} still going")
+            raise RunEnded("skipped", f"{some} still running")
         self.copies[name], run.counted = copies + 1, True
 
     def take_locks(self, run: Run) -> Steps[None]:
@@ -113,10 +113,10 @@ class Admission:
                 raise RunEnded("skipped", f"{_named(holder)} held the lock {lock!r}{waited}")
 
     def take_places(self, run: Run) -> Steps[None]:
-        """Before each attempt."""
+        """Before each attempt, wait for room under `max_runs` and `max_processes`."""
         spec = run.spec
-        in_process = spec.program is None and not spec.policy.isolated
-        for limiter in (self.runs,) if in_process else (self._processes, self.runs):
+        in_worker = spec.program is None and not spec.policy.isolated
+        for limiter in (self.runs,) if in_worker else (self._processes, self.runs):
             if limiter.has_room(spec.name):
                 limiter.enter(run, spec.name)
             else:
@@ -147,7 +147,7 @@ class Admission:
         if overlap == "skip" or run.always_waits:
             holder = yield from locks.take(run, own, inf if run.always_waits else 0)
             if holder is not None:
-                raise RunEnded("skipped", f"{_named(holder)} was still going")
+                raise RunEnded("skipped", f"{_named(holder)} was still running")
             return
         # One run may wait: the holder of a second lock.
         if (waiting := (yield from locks.take(run, queue_lock))) is not None:

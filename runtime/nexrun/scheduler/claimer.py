@@ -1,4 +1,7 @@
-"""When: each slot is claimed just ahead of time, and after a gap the catch-up rule applies."""
+"""Claims each slot just before it is due, and catches up after a gap.
+
+`ledger/claims.py` has the SQL that decides who wins a slot.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
@@ -6,7 +9,7 @@ from math import inf
 
 from nexrun.ledger.models import Claim, MissReason, TaskState
 from nexrun.scheduler.clock_monitor import ClockMonitor
-from nexrun.scheduler.executor import GRACE_MS, Executor
+from nexrun.scheduler.executor import MAX_LATENESS_MS, Executor
 from nexrun.scheduler.membership import Membership
 from nexrun.scheduler.run import Run, Source
 from nexrun.scheduler.writer import LedgerWriter, PendingClaim
@@ -15,7 +18,7 @@ from nexrun.triggers.trigger import Trigger
 
 BUSY = MissReason("the daemon was too busy, or held up")
 
-_FLEET_GRACE_MS = 1000
+_FLEET_MAX_LATENESS_MS = 1000
 _LEAD_MS, _LEAD_MS_PER_TASK, _MAX_LEAD_MS = 20, 0.025, 2000
 _MAX_BACKLOG_MS = 1500
 _RECHECK_BACKLOG_SECONDS = 0.05
@@ -28,10 +31,9 @@ class TriggerGroup:
     Those that need the worker are a group apart, so that a held worker delays no other.
     """
 
-    __slots__ = ("after", "deferred", "key", "slot", "tasks", "timer", "trigger", "unanswered")
-
     def __init__(self, key: tuple[Trigger, bool], after: int) -> None:
-        self.key, self.trigger = key, key[0]
+        self.key = key
+        self.trigger, self.starts_in_worker = key
         self.after = after
         self.slot = self.trigger.after(after)
         self.tasks: dict[TaskState, None] = {}
@@ -59,7 +61,7 @@ class Claimer:
         self._membership = membership
         self._clock_monitor = clock_monitor
         self._ahead = ahead
-        self._grace_ms = _FLEET_GRACE_MS if writer.db.shared else GRACE_MS
+        self._max_lateness_ms = _FLEET_MAX_LATENESS_MS if writer.db.shared else MAX_LATENESS_MS
         self._groups: dict[tuple[Trigger, bool], TriggerGroup] = {}
         self._group_of: dict[TaskState, TriggerGroup | object] = {}  # or the token of its replay
         self._blocked: dict[TriggerGroup, None] = {}
@@ -155,7 +157,7 @@ class Claimer:
         now, slot = self._clock.wall(), group.slot
         if slot is not None and now >= slot - self._lead_ms(group) - 1:
             tasks = list(group.tasks)
-            if now - slot <= self._grace_ms:
+            if now - slot <= self._max_lateness_ms:
                 self._claim_own_share(group, tasks, group.after, slot, why)
                 group.after = slot
             else:
@@ -166,7 +168,7 @@ class Claimer:
     def _is_behind(self, group: TriggerGroup) -> bool:
         if group.unanswered and self._clock.wall() - group.unanswered[0] > _MAX_BACKLOG_MS:
             return True
-        if not (self._ahead and group.key[1]):
+        if not (self._ahead and group.starts_in_worker):
             return False
         if self._executor.dispatcher.available is None and self._membership.share[1] > 1:
             return True  # another host can run it now
@@ -186,7 +188,7 @@ class Claimer:
     ) -> int:
         """Deal with the slots in (after, through]. Returns the last of them, or else `after`."""
         now, first = int(self._clock.wall()), group.trigger.after(after)
-        if first is not None and first <= through and now - first > self._grace_ms:
+        if first is not None and first <= through and now - first > self._max_lateness_ms:
             latest = group.trigger.latest(after, min(through, now)) or first
             to_run, to_miss = [], []
             for task in tasks:
@@ -195,7 +197,7 @@ class Claimer:
                     del group.tasks[task]
                     self._group_of[task] = token = object()
                     self._clock.soon(self._replay, task, token, after, why)
-                elif now - latest <= max(policy.catch_up * 1000, self._grace_ms):
+                elif now - latest <= max(policy.catch_up * 1000, self._max_lateness_ms):
                     to_run.append(task)
                 else:
                     to_miss.append(task)
@@ -212,7 +214,7 @@ class Claimer:
         if self._group_of.get(task) is not token:
             return
         trigger, now = task.spec.trigger, int(self._clock.wall())
-        window_ms = max(int(task.spec.policy.catch_up * 1000), self._grace_ms)
+        window_ms = max(int(task.spec.policy.catch_up * 1000), self._max_lateness_ms)
         if (lost := trigger.latest(after, now - window_ms - 1)) is not None:
             self._send(Claim([task], lost, after, why, missed=True), [], None)
             after = lost

@@ -31,7 +31,7 @@ from nexrun.text import storable
 from nexrun.timers.clock import Clock
 from nexrun.triggers.durations import format_duration
 
-GRACE_MS = 250
+MAX_LATENESS_MS = 250
 """A slot that is later than this falls under the catch-up rule."""
 _SAVE_OUTPUT_SECONDS = 0.25
 _MAX_ATTEMPTS_KEPT = 50
@@ -174,7 +174,7 @@ class Executor:
             if run.spec.program is None:
                 reply = yield from self._step(run, "attempt")
             else:
-                reply = yield from self._attempt_in_process(run)
+                reply = yield from self._attempt_in_child(run)
             if run.spec.policy.retry is None or not _can_retry(run, reply):
                 return reply
             assert reply.result is not None
@@ -202,10 +202,10 @@ class Executor:
         outage = self.dispatcher.outage
         if outage.end > run.slot and run.source is Source.SCHEDULE and run.spec.starts_in_worker:
             waited_ms = min(outage.end, self._clock.wall()) - max(outage.start, run.slot)
-            if waited_ms > max(run.spec.policy.catch_up * 1000, GRACE_MS):
+            if waited_ms > max(run.spec.policy.catch_up * 1000, MAX_LATENESS_MS):
                 raise RunEnded("missed", outage.reason)
 
-    def _attempt_in_process(self, run: Run) -> Steps[StepDone]:
+    def _attempt_in_child(self, run: Run) -> Steps[StepDone]:
         """A shell or isolated run needs a worker only for its hooks."""
         if "before" in run.spec.hooks and (not run.started or run.worker is None):
             reply = yield from self._step(run, "before")

@@ -14,9 +14,9 @@ from nexrun.scheduler.claimer import BUSY, Claimer
 from nexrun.scheduler.clock_monitor import ClockMonitor
 from nexrun.scheduler.events import Event, Events
 from nexrun.scheduler.executor import Executor
-from nexrun.scheduler.health import OverdueCheck
 from nexrun.scheduler.lease import Lease
 from nexrun.scheduler.membership import Membership
+from nexrun.scheduler.overdue import OverdueCheck
 from nexrun.scheduler.pruner import Pruner
 from nexrun.scheduler.run import Run, Source
 from nexrun.scheduler.worker_handle import WorkerHandle
@@ -225,7 +225,7 @@ class Scheduler:
                     self._pending_at_start.discard(name)
                     self.claimer.start_now(run, MANUAL, partial(self._keep_if_denied, run))
         if any(task.spec.policy.expect_success for task in current):
-            self.overdue_check.check_in(0)
+            self.overdue_check.check_after(0)
 
     def _keep_if_denied(self, run: Run) -> None:
         if not run.id:

@@ -1,4 +1,8 @@
-"""The scheduler's side of the ledger: it gathers writes into batches, and rides out faults."""
+"""Writes to the ledger, in batches.
+
+When a write fails or hangs, as on a full disk, the writer goes offline: it keeps results in memory,
+tries again every second, and has `offline.py` grant this host's own claims meanwhile.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -106,7 +110,7 @@ class LedgerWriter:
             self._flush_within(0)
 
     def finish(self, record: RunRecord) -> None:
-        if record.offline:  # its result is written after its claim, which has it in hand
+        if record.offline:  # its pending claim keeps it, and writes the result afterwards
             assert self.offline is not None
             self.offline.count_output(record)
             return

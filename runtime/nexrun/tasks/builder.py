@@ -16,7 +16,7 @@ from nexrun.tasks.naming import name_of_callable, name_of_text, parse_name
 from nexrun.tasks.options import TaskOptions
 from nexrun.tasks.signatures import check_callable, signature_error
 from nexrun.tasks.task import Hooks, Lock, Policy, SourceLocation, Task, raise_all
-from nexrun.tasks.usage_errors import explain, nearest_method, place_of
+from nexrun.tasks.usage_errors import explain, explain_wrong_arguments, nearest_method, place_of
 from nexrun.tasks.work import Call, Command, Job, Shell, Work
 from nexrun.text import join_words, quoted
 from nexrun.triggers.timing import Timing, resolve
@@ -31,6 +31,7 @@ _ADDING_UP = {"locks", "pings", *Hooks._fields}  # a task has both its own and i
 _location = lru_cache(maxsize=256)(SourceLocation)  # tasks made in a loop share one
 
 
+@explain_wrong_arguments
 class TaskBuilder(TaskOptions):
     """One task being defined. Each method returns the builder, and their order never matters."""
 
@@ -148,6 +149,7 @@ def _offset(name: str, spread: int) -> int:
     return (crc32(name.encode()) * 2_654_435_761 % 2**32) * spread >> 32
 
 
+@explain_wrong_arguments
 class TaskFactory(ABC):
     """The methods that say what a task does."""
 
@@ -182,7 +184,7 @@ class TaskFactory(ABC):
                 argv = tuple(shlex.split(line))
             except ValueError as error:
                 problem = f"its command line cannot be split ({error}); check its quotes"
-        builder = self._new(Command(argv), (name_of_text, text), caller(2)[0])
+        builder = self._new(Command(argv), (name_of_text, text), caller(3)[0])
         builder._error = problem
         return builder.on_every_server() if argv[:1] == ("cache:clear",) else builder
 
@@ -201,7 +203,7 @@ class TaskFactory(ABC):
             work = Shell(argv, _folder(cwd), _variables(env))
         except ValueError as error:
             work, problem = Shell(argv), problem or str(error)
-        builder = self._new(work, (name_of_text, text), caller(2)[0])
+        builder = self._new(work, (name_of_text, text), caller(3)[0])
         builder._error = problem
         return builder
 
@@ -229,7 +231,7 @@ class TaskFactory(ABC):
         return group
 
     def _call(self, work: Call, named: object) -> TaskBuilder:
-        origin, module = caller(3)
+        origin, module = caller(4)
         builder = self._new(work, (name_of_callable, named, module), origin)
         try:
             check_callable(work.fn)
@@ -240,6 +242,7 @@ class TaskFactory(ABC):
         return builder
 
 
+@explain_wrong_arguments
 class Schedule(TaskFactory):
     """Collects tasks. `@app.schedule` hands one to your function."""
 
@@ -260,6 +263,7 @@ class Schedule(TaskFactory):
         return builder
 
 
+@explain_wrong_arguments
 class Group(TaskOptions, TaskFactory):
     """Shared settings, for tasks made through the group or inside its `with` block."""
 

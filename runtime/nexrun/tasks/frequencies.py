@@ -1,4 +1,4 @@
-"""The "when" words. A task has exactly one."""
+"""The methods that give a frequency. A task has exactly one."""
 
 from collections.abc import Callable, Iterable
 from enum import Enum
@@ -7,6 +7,7 @@ from itertools import islice
 from typing import Self
 
 from nexrun.tasks.builder_base import BuilderBase
+from nexrun.tasks.usage_errors import explain_wrong_arguments
 from nexrun.text import join_words
 from nexrun.triggers.cron import DATE, HOUR, MINUTE, MONTH, WEEKDAY, expand, parse_cron, times_of
 from nexrun.triggers.days import (
@@ -29,6 +30,7 @@ _QUARTERS = (1, 4, 7, 10)
 _MAX_VALUES = 10_000
 
 
+@explain_wrong_arguments
 class FrequencyOptions(BuilderBase):
     __slots__ = ()
 
@@ -118,7 +120,7 @@ class FrequencyOptions(BuilderBase):
         return self._when(_daily, "twice_daily", *times)
 
     def weekly(self) -> Self:
-        """On Sunday at 00:00, unless day words or `at` say otherwise."""
+        """On Sunday at 00:00, unless day methods or `at` say otherwise."""
         return self._when(_weekly, "weekly", 0, None)
 
     def weekly_on(self, day: Day | Iterable[Day], time: Time | None = None) -> Self:

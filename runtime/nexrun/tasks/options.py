@@ -1,4 +1,4 @@
-"""The "narrowed by" and "how" words, shared by tasks and groups."""
+"""The options that narrow a frequency or say how a task runs, shared by tasks and groups."""
 
 from collections.abc import Callable, Iterable
 from datetime import tzinfo
@@ -9,6 +9,7 @@ from nexrun.tasks.frequencies import Day, FrequencyOptions, flatten, parse_weekd
 from nexrun.tasks.naming import parse_name
 from nexrun.tasks.signatures import check_callable, signature_error
 from nexrun.tasks.task import Filter, Hook, Lock, Overlap, Retry, type_name
+from nexrun.tasks.usage_errors import explain_wrong_arguments
 from nexrun.text import did_you_mean, join_words, quoted
 from nexrun.triggers.durations import Duration, parse_duration, parse_timeout
 from nexrun.triggers.times import Moment, Time, parse_moment, parse_time
@@ -18,6 +19,7 @@ Callback = Callable[..., object]
 Errors = type[BaseException] | tuple[type[BaseException], ...]
 
 
+@explain_wrong_arguments
 class TaskOptions(FrequencyOptions):
     __slots__ = ()
 
@@ -97,7 +99,7 @@ class TaskOptions(FrequencyOptions):
         return self._set("timeout", parse_duration, duration)
 
     def without_overlapping(self, policy: Overlap = "skip") -> Self:
-        """While a run is going, skip new slots, queue one, or replace the run."""
+        """While a run is under way, skip new slots, queue one, or replace the run."""
         return self._set("overlap", _overlap, policy)
 
     def max_copies(self, count: int) -> Self:

@@ -52,7 +52,7 @@ def signature_error(
 
 def _signature_error(fn: Callable[..., object], count: int, *keywords: str) -> str | None:
     try:
-        # A decorator may supply arguments itself, so judge the wrapper and not what it wraps.
+        # A decorator may supply arguments itself, so check the wrapper and not what it wraps.
         signature = inspect.signature(fn, follow_wrapped=False)
     except (TypeError, ValueError):  # many built-ins have no signature
         return None

@@ -120,7 +120,7 @@ def type_name(kind: type) -> str:
 
 
 def raise_all(errors: list[str]) -> None:
-    """Raise one error with a line for each mistake, if there are any."""
+    """Raise one error with a line for each of these, if there are any."""
     if len(errors) > _MAX_ERRORS + 1:
         more = f"... and {len(errors) - _MAX_ERRORS:,} more"
         errors = [*errors[:_MAX_ERRORS], more]

@@ -1,15 +1,18 @@
-"""Slips in using the fluent API, put in the user's terms rather than Python's."""
+"""Errors in using the fluent API, put in the user's terms rather than Python's."""
 
 import inspect
 import re
 from collections.abc import AsyncGenerator, Callable, Coroutine, Generator
+from functools import wraps
 from traceback import walk_tb
-from typing import Any
+from typing import Any, TypeVar
 
 from nexrun.errors import ScheduleError
 from nexrun.tasks.signatures import signature_error
 from nexrun.tasks.task import SourceLocation
 from nexrun.text import did_you_mean, quoted
+
+T = TypeVar("T")
 
 _WITH_ARGUMENTS = {
     "daily": 'for a time of day write .daily_at("02:00")',
@@ -64,22 +67,40 @@ def nearest_method(name: str, owner: type) -> str:
     return did_you_mean(name, (name for name in dir(owner) if not name.startswith("_")))
 
 
+class WrongArguments(TypeError):
+    """A method of the fluent API was called with arguments that it does not take."""
+
+
+def explain_wrong_arguments(cls: type[T]) -> type[T]:
+    """A class decorator: its public methods raise `WrongArguments` where Python would refuse."""
+
+    def wrap(method: Callable[..., object]) -> Callable[..., object]:
+        @wraps(method)
+        def call(*args: object, **kwargs: object) -> object:
+            try:
+                return method(*args, **kwargs)
+            except TypeError:
+                if problem := signature_error(method, len(args), kwargs):
+                    raise WrongArguments(_wrong_arguments(method, problem)) from None
+                raise
+
+        return call
+
+    for name, method in list(vars(cls).items()):
+        if inspect.isfunction(method) and not name.startswith("_"):
+            setattr(cls, name, wrap(method))
+    return cls
+
+
 def explain(error: Exception, schedule: type, group: type, builder: type) -> str | None:
-    """What was wrong, if Python raised `error` over a name of one of these classes."""
-    methods = {
-        fn.__qualname__: fn
-        for owner in (schedule, group, builder)
-        for name, fn in inspect.getmembers(owner, inspect.isfunction)
-        if not name.startswith("_")
-    }
+    """Say what was wrong, if `error` comes of misusing one of these classes."""
     if not isinstance(error, AttributeError):
-        called, _, problem = str(error).partition("() ")
-        return _wrong_arguments(methods[called], problem) if called in methods else None
+        return str(error) if isinstance(error, WrongArguments) else None
     name, owner = error.name or "", type(error.obj)
-    if uncalled := methods.get(
-        getattr(error.obj, "__qualname__", "") if callable(error.obj) else ""
+    if inspect.isfunction(method := error.obj) and any(
+        getattr(cls, method.__name__, None) is method for cls in (schedule, group, builder)
     ):
-        return f".{uncalled.__name__} lacks its parentheses; write {_usage(uncalled)}.{name}(...)"
+        return f".{method.__name__} lacks its parentheses; write {_usage(method)}.{name}(...)"
     if owner not in (schedule, group):
         return None
     if hasattr(builder, name):
@@ -88,17 +109,16 @@ def explain(error: Exception, schedule: type, group: type, builder: type) -> str
 
 
 def place_of(error: Exception) -> SourceLocation:
-    *_, (frame, line) = walk_tb(error.__traceback__)
-    return SourceLocation(frame.f_code.co_filename, line)
+    """The last line outside this file."""
+    places = [SourceLocation(f.f_code.co_filename, n) for f, n in walk_tb(error.__traceback__)]
+    return next(place for place in reversed(places) if place.file != __file__)
 
 
-def _wrong_arguments(fn: Callable[..., object], problem: str) -> str:
-    name, usage = fn.__name__, _usage(fn)
+def _wrong_arguments(method: Callable[..., object], problem: str) -> str:
+    name, usage = method.__name__, _usage(method)
     if usage == f".{name}()":
         return f"{usage} takes no arguments; {_WITH_ARGUMENTS.get(name, 'drop them')}"
-    if problem.startswith("takes"):  # Python's count includes self
-        problem = "got too many arguments"
-    return f".{name}() {problem.replace('missing', 'is missing', 1)}; write {usage}"
+    return f".{name}(): {problem}; write {usage}"
 
 
 def _usage(fn: Callable[..., object]) -> str:

@@ -20,7 +20,7 @@ from nexrun.tasks.work import Shell
 from nexrun.testing.hybrid_clock import on_the_clock
 from nexrun.timers.clock import Clock
 from nexrun.timers.user_timers import Timers
-from nexrun.worker.cancellation import call_in_scope
+from nexrun.worker.deadlines import call_in_scope
 from nexrun.worker.outcome import RunFailed
 from nexrun.worker.runner import Runner, WorkerRun
 from nexrun.worker.worker import Worker

@@ -100,7 +100,7 @@ class Simulation:
                 f"an outcome is {join_words(OUTCOMES, 'or')}, not {quoted(outcome)}."
                 + did_you_mean(str(outcome), OUTCOMES)
             )
-        return [_as_run(line) for line in self.rows(task) if outcome in (None, line.outcome)]
+        return [_as_run(row) for row in self.rows(task) if outcome in (None, row.outcome)]
 
     def rows(self, task: str | None = None) -> list[RunRow]:
         if not self._over:
@@ -203,23 +203,23 @@ def simulate(
         yield simulation
 
 
-def _as_run(line: RunRow) -> SimulatedRun:
-    zone = stored_zone(line.zone)
-    slot = to_datetime(line.slot, zone)
+def _as_run(row: RunRow) -> SimulatedRun:
+    zone = stored_zone(row.zone)
+    slot = to_datetime(row.slot, zone)
 
     def moment(instant: float | None) -> datetime | None:
-        if instant is None or line.started is None:
+        if instant is None or row.started is None:
             return None
-        return slot if instant == line.slot else to_datetime(instant, zone)
+        return slot if instant == row.slot else to_datetime(instant, zone)
 
     return SimulatedRun(
-        id=line.id,
-        task=line.task,
+        id=row.id,
+        task=row.task,
         scheduled_for=slot,
-        started_at=moment(line.started),
-        finished_at=moment(line.finished),
-        attempt=line.attempt,
-        outcome=line.outcome,
-        reason=line.reason,
-        count=line.count,
+        started_at=moment(row.started),
+        finished_at=moment(row.finished),
+        attempt=row.attempt,
+        outcome=row.outcome,
+        reason=row.reason,
+        count=row.count,
     )

@@ -33,10 +33,10 @@ def describe(timing: Timing) -> str:
     if weekdays:
         named = {(1, 2, 3, 4, 5): "weekdays", (0, 6): "weekends"}
         parts.append(f"on {named.get(weekdays) or weekday_names(weekdays)}")
-    for words, windows in (("between", timing.between), ("not between", timing.unless_between)):
-        parts += [f"{words} {clock_text(a)} and {clock_text(b)}" for a, b in windows]
-    for words, moment in (("from", timing.starting), ("until", timing.until)):
-        parts += [f"{words} {moment}"] if moment else []
+    for label, windows in (("between", timing.between), ("not between", timing.unless_between)):
+        parts += [f"{label} {clock_text(a)} and {clock_text(b)}" for a, b in windows]
+    for label, moment in (("from", timing.starting), ("until", timing.until)):
+        parts += [f"{label} {moment}"] if moment else []
     if timing.shift:
         parts.append(f"spread by +{format_duration(timing.shift / 1000)}")
     return ", ".join(parts)

@@ -87,7 +87,7 @@ class Interval(Trigger):
 
 @dataclass(frozen=True, slots=True)
 class _Local(Trigger):
-    """Slots chosen by their wall time. Within one stretch of a zone, that is plain arithmetic."""
+    """Slots chosen by their wall time. Within one offset period, that is plain arithmetic."""
 
     zone: tzinfo
     days: Days

@@ -1,4 +1,4 @@
-"""Time zones, as stretches of time with a constant offset from UTC."""
+"""Time zones, as periods with a constant offset from UTC."""
 
 import re
 from datetime import UTC, datetime, timedelta, timezone, tzinfo
@@ -105,7 +105,7 @@ def offset_period_at(zone: tzinfo, instant: int) -> OffsetPeriod:
 
 
 def next_change(zone: tzinfo, after: int) -> OffsetPeriod | None:
-    """The stretch that the next clock change begins, if there is one within 400 days."""
+    """The period that the next clock change begins, if there is one within 400 days."""
     period = offset_period_at(zone, after)
     while period.end < after + 400 * DAY:
         offset, period = period.offset, offset_period_at(zone, period.end)

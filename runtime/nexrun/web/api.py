@@ -37,31 +37,33 @@ class Api:
         }
 
     def tasks(self) -> Json:
-        board = self._dashboard.board(params.task_search())
-        return _paged(board, list(map(_entry, self._operations.yielding(board.entries))))
+        task_page = self._dashboard.task_page(params.task_search())
+        return _paged(task_page, list(map(_task_json, self._operations.yielding(task_page.views))))
 
     def task(self) -> Json:
         name = params.text("name")
-        entry = self._dashboard.entry(name)
+        view = self._dashboard.task_view(name)
         why = self._dashboard.why(name, params.text("at"))
-        return (_entry(entry) if entry else {"name": name, "state": "removed"}) | {"why": why}
+        return (_task_json(view) if view else {"name": name, "state": "removed"}) | {"why": why}
 
     def timeline(self) -> Json:
-        board, zone = (
-            self._dashboard.board(params.task_search(), timeline.ROWS),
+        task_page, zone = (
+            self._dashboard.task_page(params.task_search(), timeline.ROWS),
             self._dashboard.zone,
         )
         tasks = [
             {
-                "name": entry.task.name,
+                "name": view.task.name,
                 "marks": [
                     mark._asdict() | {"start": iso(mark.start, zone), "end": iso(mark.end, zone)}
                     for mark in marks
                 ],
             }
-            for entry, marks in self._operations.yielding(timeline.tracks(self._dashboard, board))
+            for view, marks in self._operations.yielding(
+                timeline.tracks(self._dashboard, task_page)
+            )
         ]
-        return _paged(board, tasks)
+        return _paged(task_page, tasks)
 
     def runs(self) -> list[Json]:
         rows = self._dashboard.runs(params.run_search())
@@ -123,19 +125,24 @@ def _json_body(*known: str) -> dict[str, str]:
     return {name: str(value) for name, value in body.items() if value not in (None, "")}
 
 
-def _entry(entry: TaskView) -> Json:
-    recent = [{"id": row.id, "outcome": row.outcome} for row in entry.recent]
-    pause = entry.pause and {
-        "until": iso(entry.pause.until, entry.task.zone),
-        "reason": entry.pause.reason,
+def _task_json(view: TaskView) -> Json:
+    recent = [{"id": row.id, "outcome": row.outcome} for row in view.recent]
+    pause = view.pause and {
+        "until": iso(view.pause.until, view.task.zone),
+        "reason": view.pause.reason,
     }
-    return entry.row | {
-        "trouble": entry.trouble,
-        "running": entry.running,
+    return view.row | {
+        "trouble": view.trouble,
+        "running": view.running,
         "pause": pause,
         "recent": recent,
     }
 
 
-def _paged(board: TaskPage, tasks: list[Json]) -> Json:
-    return {"page": board.page, "pages": board.pages, "counts": board.counts, "tasks": tasks}
+def _paged(task_page: TaskPage, tasks: list[Json]) -> Json:
+    return {
+        "page": task_page.page,
+        "pages": task_page.pages,
+        "counts": task_page.counts,
+        "tasks": tasks,
+    }

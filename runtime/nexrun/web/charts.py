@@ -64,10 +64,10 @@ class Axis:
         moments = ((self._x(instant), to_datetime(instant, zone)) for instant in quarters)
         self.ticks = [(x, at) for x, at in moments if not (at.minute or at.hour % 6)]
 
-    def place(self, mark: Segment) -> tuple[float, float]:
+    def place(self, segment: Segment) -> tuple[float, float]:
         """Its left edge and its width."""
-        x = min(self._x(mark.start), 100 - _MIN_WIDTH_PERCENT)
-        return x, max(_MIN_WIDTH_PERCENT, round(self._x(mark.end) - x, 2))
+        x = min(self._x(segment.start), 100 - _MIN_WIDTH_PERCENT)
+        return x, max(_MIN_WIDTH_PERCENT, round(self._x(segment.end) - x, 2))
 
     def _x(self, instant: int) -> float:
         return round((instant - self._start) * 50 / DAY, 2)

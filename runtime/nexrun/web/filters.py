@@ -56,7 +56,7 @@ def relative(instant: float, now: int) -> str:
 
 
 def took(row: RunRow, now: int) -> str:
-    """So far, for a run that is going."""
+    """So far, for a run that is running."""
     end = now if row.outcome == "running" else row.finished
     return format_duration(max(0, end - row.started) / 1000) if end and row.started else ""
 
@@ -108,5 +108,5 @@ FILTERS: dict[str, Callable[..., Any]] = {
     **{fn.__name__: fn for fn in (caption, pieces, remarks, rules, summary)},
     "iso": lambda instant, zone: iso(instant, _zone(zone)),
     "sentence": lambda text: text[:1].upper() + text[1:],
-    "words": lambda outcome: outcome.replace("_", " "),
+    "spaced": lambda outcome: outcome.replace("_", " "),
 }

@@ -1,4 +1,4 @@
-"""The dashboard's pages. Each is whole HTML; the script only keeps it fresh and sends orders."""
+"""The dashboard's pages. Each is whole HTML; the script only refreshes it and works the buttons."""
 
 from collections.abc import Callable
 from typing import Any
@@ -39,23 +39,25 @@ class Pages:
         }
 
     def overview(self) -> str:
-        board = self._dashboard.board(search := params.task_search())
+        task_page = self._dashboard.task_page(search := params.task_search())
         return self._page(
-            "overview.html", board=board, search=search, hosts=self._dashboard.hosts()
+            "overview.html", task_page=task_page, search=search, hosts=self._dashboard.hosts()
         )
 
     def timeline(self) -> str:
         dashboard = self._dashboard
-        board = dashboard.board(search := params.task_search(), timeline.ROWS)
+        task_page = dashboard.task_page(search := params.task_search(), timeline.ROWS)
         tracks, axis = (
-            timeline.tracks(dashboard, board),
+            timeline.tracks(dashboard, task_page),
             charts.Axis(dashboard.now(), dashboard.zone),
         )
-        return self._page("timeline.html", board=board, search=search, tracks=tracks, axis=axis)
+        return self._page(
+            "timeline.html", task_page=task_page, search=search, tracks=tracks, axis=axis
+        )
 
     def task(self) -> str:
         dashboard, name, at = self._dashboard, params.text("name"), params.text("at")
-        entry, search = dashboard.entry(name), params.run_search(name)
+        view, search = dashboard.task_view(name), params.run_search(name)
         try:
             why = dashboard.why(name, at)
         except LedgerError:
@@ -63,7 +65,7 @@ class Pages:
         except NexrunError as error:
             why = {"notes": [f"{error}."], "slots": []}
         plot = charts.duration_plot(dashboard.recent([name], _MAX_PLOTTED)[name])
-        facts = {"name": name, "entry": entry, "at": at, "why": why, "plot": plot}
+        facts = {"name": name, "view": view, "at": at, "why": why, "plot": plot}
         return self._page("task.html", search=search, rows=dashboard.runs(search), **facts)
 
     def runs(self) -> str:
@@ -92,7 +94,7 @@ class Pages:
             fleet=writer.db.shared,
             holds=self._operations.holds(),
             health_problem=dashboard.health_problem(),
-            fault=redact(str(writer.error)),
+            ledger_error=redact(str(writer.error)),
             all_paused=pause_of(writer.pauses, EVERY_TASK, now),
         )
         return "".join(self._operations.yielding(parts))

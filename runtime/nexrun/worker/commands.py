@@ -11,8 +11,8 @@ from nexrun.protocol.messages import Answer, CommandOutput, ToScheduler
 from nexrun.registry import Registry
 from nexrun.text import quoted
 from nexrun.worker import capture
-from nexrun.worker.cancellation import Cancelled
 from nexrun.worker.click_command import invoke
+from nexrun.worker.deadlines import Cancelled
 from nexrun.worker.outcome import result_of
 
 _MAX_UNREAD_LEN = 1024 * 1024

@@ -11,8 +11,8 @@ import gevent
 
 from nexrun import aio
 from nexrun.system.tracebacks import PACKAGE
-from nexrun.worker.cancellation import call_in_scope
 from nexrun.worker.click_command import invoke
+from nexrun.worker.deadlines import call_in_scope
 from nexrun.worker.run import call_in_child
 
 _STDLIB = sysconfig.get_path("stdlib") + os.sep

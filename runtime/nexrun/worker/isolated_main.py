@@ -21,8 +21,8 @@ from nexrun.tasks.work import Work
 from nexrun.timers.clock import Clock
 from nexrun.timers.real import real_clock
 from nexrun.worker import capture
-from nexrun.worker.cancellation import Cancelled, DeadlineExceeded, call_in_scope
 from nexrun.worker.click_command import as_call
+from nexrun.worker.deadlines import Cancelled, DeadlineExceeded, call_in_scope
 from nexrun.worker.interrupt import raise_in
 from nexrun.worker.loader import LoadFailed, load
 from nexrun.worker.outcome import result_of

@@ -6,7 +6,7 @@ from nexrun.protocol.messages import SUCCEEDED, Result
 from nexrun.system.tracebacks import full_text, summary
 from nexrun.tasks.task import type_name
 from nexrun.text import shorten
-from nexrun.worker.cancellation import Cancelled, DeadlineExceeded
+from nexrun.worker.deadlines import Cancelled, DeadlineExceeded
 
 
 class RunFailed(Exception):

@@ -18,7 +18,7 @@ from nexrun.triggers.zones import to_datetime
 if TYPE_CHECKING:
     from structlog.typing import FilteringBoundLogger
 
-    from nexrun.worker.cancellation import CancelScope
+    from nexrun.worker.deadlines import CancelScope
     from nexrun.worker.watchdog import Watchdog
 
 

@@ -24,8 +24,8 @@ from nexrun.tasks.task import LAST_HOOKS, Hook, Task
 from nexrun.tasks.work import Shell
 from nexrun.timers.clock import Clock, Waiter
 from nexrun.timers.user_timers import name_of
-from nexrun.worker.cancellation import call_in_scope, cancel
 from nexrun.worker.click_command import as_call
+from nexrun.worker.deadlines import call_in_scope, cancel
 from nexrun.worker.environment import SharedEnvironment
 from nexrun.worker.event_hooks import EventHooks
 from nexrun.worker.outcome import error_for, result_of

@@ -1,8 +1,8 @@
 """Deadlines for code that holds the loop. No hub timer can fire then, so a kernel signal does.
 
-A greenlet tracer notes on the status page who has the loop, and arms the signal's timer. The
+A greenlet tracer notes in shared memory who has the loop, and arms the signal's timer. The
 handler raises in the holder when that is due, and otherwise only warns. C code that keeps the GIL
-stops even this: the scheduler reads the page, and deals with that from outside.
+stops even this: `daemon/supervisor.py` then kills the worker. `deadlines.py` has the usual case.
 """
 
 import os
@@ -29,7 +29,7 @@ from nexrun.system.libc import SignalTimer
 from nexrun.system.logs import log
 from nexrun.system.tracebacks import stack_text, users_frames
 from nexrun.triggers.durations import format_duration
-from nexrun.worker.cancellation import CancelScope, abandoned, cancel, suspend_forever
+from nexrun.worker.deadlines import CancelScope, abandoned, cancel, suspend_forever
 from nexrun.worker.interrupt import is_safe, raise_in
 from nexrun.worker.run import RunContext, active_run, running_run
 
@@ -68,7 +68,7 @@ class Watchdog:
             signal.signal(self._timer.number, signal.SIG_IGN)
 
     def check_now(self) -> None:
-        self._check_in(_MIN_CHECK_SECONDS)
+        self._check_after(_MIN_CHECK_SECONDS)
 
     def announce(self, run: RunContext) -> None:
         """This run has the loop."""
@@ -79,7 +79,7 @@ class Watchdog:
         else:
             numbers[DEADLINE] = scope.deadline
             if scope.due < self._check_at:
-                self._check_in(max(_RECHECK_SECONDS, scope.due - time.monotonic()))
+                self._check_after(max(_RECHECK_SECONDS, scope.due - time.monotonic()))
 
     def _make_tracer(self, before: Any) -> Any:
         hub, now, numbers = gevent.get_hub(), time.monotonic, self._numbers
@@ -96,7 +96,7 @@ class Watchdog:
                 if origin is hub:  # greenlets that only switch among themselves hold the loop too
                     numbers[HELD_SINCE] = now()
                     if self._check_at == inf:
-                        self._check_in(_CHECK_SECONDS)
+                        self._check_after(_CHECK_SECONDS)
                 if (run := current()) is None:
                     numbers[HOLDER] = 0.0
                 else:
@@ -123,7 +123,7 @@ class Watchdog:
                 if run.scope is not None and ticket != holder:
                     run.scope.extend(seconds)
 
-    def _check_in(self, seconds: float) -> None:
+    def _check_after(self, seconds: float) -> None:
         if self._started:
             self._check_at = time.monotonic() + seconds
             self._timer.set(seconds)
@@ -133,7 +133,7 @@ class Watchdog:
         since = self._numbers[HELD_SINCE]
         if not since or frame is None:
             return
-        self._check_in(_CHECK_SECONDS)
+        self._check_after(_CHECK_SECONDS)
         if self._checking:  # the signal has interrupted its own handler
             return
         self._checking = True
@@ -165,15 +165,15 @@ class Watchdog:
         spared = run.outcome != "running" and held < _INSIST_AFTER_SECONDS
         if self._numbers[CANCEL] == run.ticket and scope.error is None and not spared:
             if not is_safe(frame, insist=held > _INSIST_AFTER_SECONDS):
-                return self._check_in(_RECHECK_SECONDS)
+                return self._check_after(_RECHECK_SECONDS)
             cancel(run, self._page.cancel_reason())
             now = time.monotonic()
         is_target = getcurrent() is scope.target_greenlet()
         # A greenlet that the run started gets its share only if it keeps the loop from the hub.
         if now < scope.due or not (is_target or held > _CHECK_SECONDS):
-            self._check_in(max(_RECHECK_SECONDS, min(_CHECK_SECONDS, scope.due - now)))
+            self._check_after(max(_RECHECK_SECONDS, min(_CHECK_SECONDS, scope.due - now)))
         elif not is_safe(frame, insist=now - scope.due > _INSIST_AFTER_SECONDS):
-            self._check_in(_RECHECK_SECONDS)
+            self._check_after(_RECHECK_SECONDS)
         elif scope.exhausted and getcurrent() is scope.greenlet:
             scope.abandon(stack_text(frame))
         else:

@@ -24,7 +24,7 @@ from nexrun.tasks.task import Task
 from nexrun.tasks.validation import check_tasks
 from nexrun.text import join_words, plural
 from nexrun.timers.user_timers import name_of
-from nexrun.worker import cancellation, capture, process_state
+from nexrun.worker import capture, deadlines, process_state
 from nexrun.worker.commands import DaemonCommands
 from nexrun.worker.loader import AppError
 from nexrun.worker.run import running_run
@@ -177,7 +177,7 @@ def _answer(op: str) -> Any:
         timers.registry.freeze()
     elif op == "resume timers":
         timers.registry.thaw()
-    return {"timers": timers.stats()["pending"], "abandoned": len(cancellation.abandoned)}
+    return {"timers": timers.stats()["pending"], "abandoned": len(deadlines.abandoned)}
 
 
 def _inherit_context(child: "gevent.Greenlet[..., object]") -> None:

@@ -1,4 +1,4 @@
-// Signs in, keeps the page fresh, and sends orders. The server renders everything that is shown.
+// Signs in, refreshes the page, and works its buttons. The server renders everything that is shown.
 "use strict";
 
 const $ = (selector) => document.querySelector(selector);
@@ -17,7 +17,7 @@ function switchTheme() {
   } else localStorage.theme = theme;
 }
 
-// Signing in. The cookie only reads; orders carry the token, which is kept for this origin alone.
+// Signing in. The cookie only reads; actions carry the token, which is kept for this origin alone.
 
 function post(path, body = {}, token = localStorage.token) {
   const headers = { Authorization: `Bearer ${token}`, "Content-Type": "application/json" };
@@ -129,16 +129,16 @@ function toast(text, bad = false) {
 }
 
 // The dialog's fields, or null if it was dismissed.
-function confirmed({ order, task, run, slot }) {
+function confirmed({ action, task, run, slot }) {
   const [dialog, form] = [$("#confirm"), $("#confirm form")];
-  const verb = order[0].toUpperCase() + order.slice(1);
+  const verb = action[0].toUpperCase() + action.slice(1);
   const whom = task === "*" ? "every task" : run ? `run ${run} of ${task}` : task;
   form.reset();
-  $("#question").textContent = `${verb} ${whom}${order === "run" ? " now" : ""}?`;
+  $("#question").textContent = `${verb} ${whom}${action === "run" ? " now" : ""}?`;
   $("#confirm .primary").textContent = verb;
   $("#confirm [type=checkbox]").value = slot;
   for (const fields of form.querySelectorAll("fieldset")) {
-    fields.disabled = fields.dataset.order !== order || (order === "run" && !slot);
+    fields.disabled = fields.dataset.action !== action || (action === "run" && !slot);
   }
   dialog.returnValue = "";
   dialog.showModal();
@@ -147,18 +147,18 @@ function confirmed({ order, task, run, slot }) {
   });
 }
 
-async function give(asked) {
-  const { order, task, run } = asked;
-  const fields = order === "resume" ? {} : await confirmed(asked);
+async function perform(asked) {
+  const { action, task, run } = asked;
+  const fields = action === "resume" ? {} : await confirmed(asked);
   if (!fields) return;
   try {
-    if (order === "kill") toast("Killing…");
-    const response = await post(`/api/${order}`, { ...(run ? { run } : { task }), ...fields });
+    if (action === "kill") toast("Killing…");
+    const response = await post(`/api/${action}`, { ...(run ? { run } : { task }), ...fields });
     if (response.status === 401) return signOut();
     const answer = await response.json();
     if (!response.ok) toast(answer.error, true);
-    else if (order === "run") return location.assign(`/runs/${answer.id}`);
-    else if (order === "kill") toast(killed(answer.runs));
+    else if (action === "run") return location.assign(`/runs/${answer.id}`);
+    else if (action === "kill") toast(killed(answer.runs));
     else toast(answer.message);
   } catch {
     toast("The daemon did not answer, so this may or may not have been done.", true);
@@ -168,7 +168,7 @@ async function give(asked) {
 
 function killed(runs) {
   const left = runs.filter((run) => run.outcome === "running").length;
-  if (left) return `${left} of ${runs.length} still going; look again in a moment`;
+  if (left) return `${left} of ${runs.length} still running; look again in a moment`;
   return runs.length === 1 ? `Run ${runs[0].id} has stopped` : `${runs.length} runs have stopped`;
 }
 
@@ -198,7 +198,7 @@ addEventListener("DOMContentLoaded", () => {
   $("#theme").onclick = switchTheme;
   $("#sign-out").onclick = signOut;
   $("#search").oninput = search;
-  $("main").onclick = ({ target }) => target.dataset.order && give({ ...target.dataset });
+  $("main").onclick = ({ target }) => target.dataset.action && perform({ ...target.dataset });
   $("#output")?.scrollTo(0, $(".live") ? $("#output").scrollHeight : 0);
   addEventListener("keydown", press);
   document.addEventListener("visibilitychange", refresh);

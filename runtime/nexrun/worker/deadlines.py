@@ -1,6 +1,8 @@
-"""Calling users' code so that it can be ended: at its deadline, or when it is cancelled.
+"""Enforcing a run's deadline, or its cancellation, in the process that calls its code.
 
-Code that waits is ended from a timer, here. Code that computes is ended by `watchdog.py`.
+Code that waits is ended here: a timer throws `gevent.Timeout` into its greenlet. Code that computes
+is ended by a signal, in `watchdog.py`. For code that is stuck in C, `daemon/supervisor.py` kills
+the worker. Shell and isolated runs are timed by `scheduler/process_runs.py`.
 """
 
 from collections.abc import Callable, Mapping, Sequence

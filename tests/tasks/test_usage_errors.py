@@ -140,7 +140,10 @@ def test_in_what_a_task_does(refusal, what, words):
         (lambda s: s.call(plain).daily("2:00"), "'plain': .daily() takes no arguments; for a time"),
         (lambda s: s.call(plain).isolated(True), ".isolated() takes no arguments; drop them"),
         (lambda s: s.call(plain).retry(), "argument: 'times'; write .retry(times, "),
-        (lambda s: s.call(plain).timeout(1, 2), "too many arguments; write .timeout(duration)"),
+        (
+            lambda s: s.call(plain).timeout(1, 2),
+            "too many positional arguments; write .timeout(duration)",
+        ),
         (lambda s: s.call(plain).keep(weeks=2), "'weeks'; write .keep(runs=None, days=None)"),
         (lambda s: s.call(plain).daily.at("2:00"), "write .daily().at(...)"),
         (lambda s: s.group().lock(), "write .lock(name, wait=None)"),
@@ -150,7 +153,7 @@ def test_in_what_a_task_does(refusal, what, words):
         (lambda s: s.group().dayly(), "Did you mean 'daily'?"),
     ],
 )
-def test_in_calling_a_word(refusal, define, words):
+def test_in_calling_a_method(refusal, define, words):
     message = refusal(define)
     assert message.startswith(f"{__file__}:{define.__code__.co_firstlineno}: ")
     assert words in message

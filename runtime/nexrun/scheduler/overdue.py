@@ -19,7 +19,7 @@ class OverdueCheck:
         self._timer = 0
         self._stopped = False
 
-    def check_in(self, seconds: float) -> None:
+    def check_after(self, seconds: float) -> None:
         self._clock.cancel(self._timer)
         if not self._stopped:
             self._timer = self._clock.call_later(seconds, self._check)
@@ -30,6 +30,6 @@ class OverdueCheck:
 
     def _check(self) -> None:
         if watched := [task for task in self._tasks.values() if task.spec.policy.expect_success]:
-            self.check_in(_RETRY_SECONDS)  # in case no answer comes
+            self.check_after(_RETRY_SECONDS)  # in case no answer comes
             check = partial(results.check_overdue, tasks=watched)
-            self._writer.submit(check, lambda left: self.check_in(max(left, 0.1) + 0.01))
+            self._writer.submit(check, lambda left: self.check_after(max(left, 0.1) + 0.01))
