@@ -6,7 +6,7 @@ from nexrun.operations.ledger_api import LedgerAPI
 from nexrun.operations.why import why
 from nexrun.scheduler.io_thread import InlineThread
 from nexrun.scheduler.pruner import Pruner
-from nexrun.scheduler.writer import LedgerAccess, LedgerWriter
+from nexrun.scheduler.writer import LedgerWriter, OpenLedger
 from tests.ledger.writing import DAY, HOUR, SECOND, YEAR, seconds
 
 
@@ -21,7 +21,7 @@ class Unheard:
 
 def tidy(node, size=2**30):
     """One round of pruning."""
-    ledger = LedgerAccess(node.me, node.db, InlineThread(), node.db, InlineThread())
+    ledger = OpenLedger(node.me, node.db, InlineThread(), node.db, InlineThread())
     pruner = Pruner(node.clock, LedgerWriter(node.clock, ledger, Unheard()), size)
     pruner.start()
     node.clock.advance(2)

@@ -14,7 +14,7 @@ from nexrun.ledger.sqlite import SQLite
 from nexrun.protocol.messages import Result
 from nexrun.scheduler.offline import OfflineClaims, OfflineMarker
 from nexrun.scheduler.scheduler import Scheduler
-from nexrun.scheduler.writer import LedgerAccess
+from nexrun.scheduler.writer import OpenLedger
 from nexrun.system.state import StateFolder
 from nexrun.testing.joined import JoinedWorker
 from nexrun.timers.virtual import VirtualClock
@@ -113,7 +113,7 @@ class Daemon:
         locks.take(nodes.life_lock(me.id))
         self.marker = OfflineMarker(StateFolder(str(rig.folder / host)))
         offline = OfflineClaims(self.marker, SlowThread(self, on_the_ledger=False), 0)
-        ledger = LedgerAccess(me, self.db, SlowThread(self), self.db, SlowThread(self), offline)
+        ledger = OpenLedger(me, self.db, SlowThread(self), self.db, SlowThread(self), offline)
         self.scheduler = Scheduler(clock, ledger, locks, App().limits)
         self.workers = []
         clock.spawn(self._start)

@@ -21,7 +21,7 @@ from nexrun.protocol.messages import (
     ToScheduler,
 )
 from nexrun.scheduler.dispatcher import STOPPED
-from nexrun.scheduler.ledger_access import open_ledger
+from nexrun.scheduler.open_ledger import open_ledger
 from nexrun.scheduler.scheduler import Scheduler
 from nexrun.scheduler.worker_handle import WorkerHandle
 from nexrun.system.logs import log

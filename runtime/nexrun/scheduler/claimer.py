@@ -26,8 +26,9 @@ _STAGGER_MS = 200
 
 
 class TriggerGroup:
-    """Tasks with equal triggers share one timer. It has no slot between `after` and `slot`.
+    """Tasks with equal triggers share one timer.
 
+    Their slots up to the instant `after` are claimed, and `slot` is the next.
     Those that need the worker are a group apart, so that a held worker delays no other.
     """
 
@@ -147,7 +148,7 @@ class Claimer:
 
         Timers run on monotonic time, so wall time is checked again here.
         """
-        if self._clock_monitor.check():  # which has planned every group anew
+        if self._clock_monitor.check():  # the clock jumped, and every group's timer was set anew
             return
         if self._is_behind(group):  # claiming more would only lengthen the queue
             if not self._blocked:

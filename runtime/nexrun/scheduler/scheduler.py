@@ -20,7 +20,7 @@ from nexrun.scheduler.overdue import OverdueCheck
 from nexrun.scheduler.pruner import Pruner
 from nexrun.scheduler.run import Run, Source
 from nexrun.scheduler.worker_handle import WorkerHandle
-from nexrun.scheduler.writer import LedgerAccess, LedgerWriter
+from nexrun.scheduler.writer import LedgerWriter, OpenLedger
 from nexrun.system.hostlocks import HostLocks
 from nexrun.system.logs import log
 from nexrun.tasks.spec import TaskSpec
@@ -38,7 +38,7 @@ class Scheduler:
     def __init__(
         self,
         clock: Clock,
-        ledger: LedgerAccess,
+        ledger: OpenLedger,
         host: HostLocks | None,
         limits: Limits,
         app: str | None = None,

@@ -29,7 +29,7 @@ _CLOSE_TIMEOUT_SECONDS = 8.0
 SLOW_WRITE_SECONDS, _SLOW_SECONDS_PER_ROW = 3.0, 50e-6
 
 
-class LedgerAccess(NamedTuple):
+class OpenLedger(NamedTuple):
     """An open ledger: a connection and a thread for writing, and the same for reading."""
 
     me: Node
@@ -72,7 +72,7 @@ class Batch:
 class LedgerWriter:
     """One batch is being written, in a thread, while the next one gathers."""
 
-    def __init__(self, clock: Clock, ledger: LedgerAccess, listener: Listener) -> None:
+    def __init__(self, clock: Clock, ledger: OpenLedger, listener: Listener) -> None:
         self.me, self.db, self.offline = ledger.me, ledger.db, ledger.offline
         self.pauses = ledger.pauses
         self.error: Exception | None = None
@@ -301,7 +301,7 @@ class LedgerWriter:
                 self.finish(record)
 
     def _on_slow(self, batch: Batch, more_seconds: float) -> None:
-        """It comes in two halves, so that a suspend in the middle of a write does not count."""
+        """The timeout is two timers in a row, so that a suspend alone cannot use it up."""
         if more_seconds:
             self._slow_timer = self._clock.call_later(more_seconds, self._on_slow, batch, 0)
         else:

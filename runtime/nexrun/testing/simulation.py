@@ -18,7 +18,7 @@ from nexrun.operations.ledger_api import pick
 from nexrun.registry import Registry
 from nexrun.scheduler.io_thread import InlineThread
 from nexrun.scheduler.scheduler import Scheduler
-from nexrun.scheduler.writer import LedgerAccess
+from nexrun.scheduler.writer import OpenLedger
 from nexrun.tasks.task import Task
 from nexrun.testing.fakes import Fake, SimulatedWriter, VirtualTimers
 from nexrun.testing.hybrid_clock import HybridClock
@@ -139,7 +139,7 @@ class Simulation:
     def _boot(self) -> Scheduler:
         app, clock, thread = self._app, self.clock, InlineThread()
         me = Node(next(self._daemons), "simulation", "", 0, "serve", int(clock.wall()))
-        ledger = LedgerAccess(me, self._db, thread, self._db, thread)
+        ledger = OpenLedger(me, self._db, thread, self._db, thread)
         scheduler = Scheduler(clock, ledger, None, app.limits, writer_class=SimulatedWriter)
         self._scheduler = scheduler
         self._joined = JoinedWorker(scheduler, app, self._fakes, self._execute)

@@ -12,14 +12,14 @@ from nexrun.ledger.database import Database, LedgerError, connect
 from nexrun.ledger.models import Node, Pause
 from nexrun.scheduler.io_thread import IOThread
 from nexrun.scheduler.offline import OfflineClaims, OfflineMarker
-from nexrun.scheduler.writer import LedgerAccess
+from nexrun.scheduler.writer import OpenLedger
 from nexrun.system.state import StateFolder
 
 # How long a statement may wait for a lock on the file, or for the server.
 _FILE_LOCK_SECONDS, _SERVER_WRITE_SECONDS, _SERVER_READ_SECONDS = 1.0, 5.0, 60.0
 
 
-def open_ledger(state: StateFolder, url: str, role: str) -> LedgerAccess:
+def open_ledger(state: StateFolder, url: str, role: str) -> OpenLedger:
     """Raises if the ledger is damaged or too new. One that is only out of reach is tried later."""
     writer = connect(url, state, _FILE_LOCK_SECONDS, partial(_timeout, _SERVER_WRITE_SECONDS))
     reader = connect(url, state, _FILE_LOCK_SECONDS, partial(_timeout, _SERVER_READ_SECONDS))
@@ -31,7 +31,7 @@ def open_ledger(state: StateFolder, url: str, role: str) -> LedgerAccess:
     offline = None
     if role == "serve":
         offline = OfflineClaims(OfflineMarker(state), IOThread(), last_claimed)
-    return LedgerAccess(me, writer, IOThread(), reader, IOThread(), offline, pauses)
+    return OpenLedger(me, writer, IOThread(), reader, IOThread(), offline, pauses)
 
 
 def _first_look(db: Database) -> tuple[Mapping[str, Pause], int]:
