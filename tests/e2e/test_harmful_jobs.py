@@ -83,6 +83,26 @@ def tasks(s):
     assert not audit(site.history("fast"), site.notes("fast"), 50)["interrupted"]
 
 
+@pytest.mark.parametrize(("value", "outcome"), [("1", "succeeded"), ("x", "failed")])
+def test_a_hook_that_crashes_the_worker_changes_no_outcome(site, value, outcome):
+    site.setup = "from nexrun.scheduler import admission; admission.FIRST_BACKOFF_SECONDS = 600"
+    site.write(f"""
+        def job():
+            note("ran")
+            int({value!r})
+
+        @app.schedule
+        def tasks(s):
+            task = s.call(job).every("200ms").without_overlapping().after(os.abort)
+            task.retry(1, 0, on=KeyError)
+    """)
+    daemon = site.serve(wait=False)
+    run = daemon.wait_for_log("the last hooks were cut short")["run"]
+    assert daemon.wait_for_log("run finished", run=run)["outcome"] == outcome
+    wait_for(lambda: any("backed off" in line.get("reason", "") for line in daemon.log(task="job")))
+    assert site.notes() == ["ran"]
+
+
 FATAL = {
     "exits": "os._exit(0)",
     "aborts": "os.abort()",

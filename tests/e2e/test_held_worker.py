@@ -70,6 +70,47 @@ def test_operators_are_told_who_holds_it_and_can_kill_that_run(site, listen):
         assert web.ended(run)["outcome"] == "succeeded"
 
 
+def test_shell_runs_that_wait_for_their_last_hooks_keep_no_place(site):
+    site.write(
+        """
+        @app.schedule
+        def tasks(s):
+            s.call(hold_the_gil).at_start()
+            s.shell("echo >>shell").every("50ms").after(lambda: note("hook"))
+        """,
+        "App(max_processes=3)",
+    )
+    site.serve()
+    site.wait_for_notes(file="holding")
+    ran = site.more_notes("shell", 10)
+    site.tell()
+    site.wait_for_notes(len(ran))
+
+
+def test_killing_a_run_that_is_stuck_in_c_ends_its_worker(site):
+    site.setup = (
+        f"{SHORT_LONG_HOLD}\nimport nexrun.daemon.supervisor as s; s.PAST_DEADLINE_SECONDS = 1"
+    )
+    site.write("""
+        def waits():
+            note("began")
+            time.sleep(600)
+
+        @app.schedule
+        def tasks(s):
+            s.call(waits).every("200ms").without_overlapping()
+            s.call(hold_the_gil).yearly()
+    """)
+    daemon = site.serve()
+    site.wait_for_notes()
+    by_hand = site.popen("schedule:run", "hold_the_gil", stderr=subprocess.DEVNULL)
+    daemon.wait_for_log("the worker was replaced")
+    assert "1 run stuck in an earlier worker" in site.run("status", code=1).stdout
+    site.run("schedule:kill", "hold_the_gil", code=None)
+    assert daemon.finished("hold_the_gil")["outcome"] == "cancelled" and by_hand.wait(40) == 1
+    site.wait_for_notes(2)
+
+
 def test_a_hold_is_not_charged_to_other_runs(site):
     site.write("""
         def job():

@@ -242,6 +242,8 @@ def test_no_run_inherits_anything_from_the_greenlet_of_the_one_before(site):
             lambda: gevent.Timeout(0.005).start(),
         ])
 
+        waits = itertools.cycle([False] * 6 + [True] * 6)
+
         def job():
             me = gevent.getcurrent()
             assert not (variable.get(0) or hasattr(me, "left") or hasattr(local, "left"))
@@ -249,6 +251,8 @@ def test_no_run_inherits_anything_from_the_greenlet_of_the_one_before(site):
             time.sleep(0.01)
 
         def careless():
+            if next(waits):
+                current_run().sleep(0.001)
             next(leave_behind)()
 
         @app.schedule

@@ -150,3 +150,11 @@ def test_a_shell_run_ends_with_the_hooks_that_it_began_with(site):
     site.tell()
     assert site.wait_for_notes() == ["1"]
     wait_for(lambda: is_gone(first))
+
+
+def test_an_old_worker_whose_on_stop_hangs_is_killed(site):
+    site.setup = "from nexrun.daemon import supervisor; supervisor.STOP_MARGIN_SECONDS = 0.5"
+    site.write("app.on_stop(lambda: time.sleep(600))")
+    first = site.serve("--stop-timeout", 0).worker
+    site.run("reload")
+    wait_for(lambda: is_gone(first))

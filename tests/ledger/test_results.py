@@ -121,7 +121,7 @@ def test_a_kill_reaches_only_the_daemon_of_the_run(node, rival, t0):
     rival.change(controls.request_kill, record.id, "enough")
     assert rival.read(controls.kills_for, rival.me.id) == []
     assert node.read(controls.kills_for, node.me.id) == [(record.id, "enough")]
-    node.change(controls.confirm_kill, record.id)
+    node.write(results=[node.end(record, "cancelled")])
     assert node.read(controls.kills_for, node.me.id) == []
 
 

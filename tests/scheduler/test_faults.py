@@ -194,6 +194,25 @@ def test_a_bug_in_a_query_is_not_taken_for_an_outage(rigs, capfd):
     assert [row.outcome for row in rig.rows("tick")] == ["succeeded"] * 5
 
 
+def test_a_bug_in_an_observer_stops_nothing(rigs, capfd):
+    rig = rigs(every_second)
+    rig.serve().scheduler.events.listen(lambda _: 1 / 0, "run_finished")
+    rig.advance(3.5)
+    assert len(rig.rows("tick")) == 3 and "a bug in nexrun" in capfd.readouterr().err
+
+
+def test_a_ledger_that_flaps_while_slots_are_caught_up_repeats_none(rigs):
+    rig = rigs(lambda task: task("each", takes=2).every("10s").catch_up("1h", every=True))
+    rig.serve().kill()
+    rig.advance(300)
+    daemon = rig.serve()
+    daemon.scheduler.events.listen(lambda _: setattr(daemon.db, "fault", "down"), "ledger_up")
+    for fault, seconds in ((None, 10), ("down", 5), (None, 20)):
+        daemon.db.fault = fault
+        rig.advance(seconds)
+    assert len(set(slots := rig.slots("each"))) == len(slots) > 10
+
+
 def test_a_dead_worker_costs_only_the_runs_that_were_under_way(rigs):
     def define(task):
         task("fast").every("50ms")

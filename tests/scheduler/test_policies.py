@@ -214,6 +214,12 @@ def test_sys_exit_ends_only_the_run(code, outcome):
         assert [(r.outcome, r.attempt) for r in sim.runs()] == [(outcome, 2 if code else 1)] * 2
 
 
+def test_sys_exit_in_a_filter_skips_the_slot():
+    with running(lambda s: s.call(int).every(10).when(lambda: sys.exit())) as sim:
+        sim.advance(10)
+    assert [(run.outcome, run.started_at) for run in sim.runs()] == [("skipped", None)]
+
+
 def test_each_run_has_a_fresh_greenlet_and_context():
     variable, seen = contextvars.ContextVar("v", default=0), []
 

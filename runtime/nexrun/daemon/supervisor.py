@@ -17,7 +17,7 @@ from nexrun.system.spawn import exit_text
 from nexrun.triggers.durations import format_duration
 
 PAST_DEADLINE_SECONDS = 10.0
-"""How long a run may hold the loop beyond its deadline before its worker is killed."""
+"""How long a run may hold the loop past its deadline, or a cancel, until its worker is killed."""
 MAX_HELD_WORKERS = 3
 _MIN_RECYCLE_INTERVAL_SECONDS = 30.0  # a limit that the app passes by loading must not make it spin
 
@@ -36,7 +36,7 @@ class Supervisor:
         """A newer worker has taken over. This one exits when its last run has ended."""
         worker.retired = True
         worker.link.send(Drain())
-        if worker.replace_soon:
+        if worker.must_evacuate:
             self._dispatcher.evacuate(worker)
         self._exit_if_idle(worker)
 
@@ -50,6 +50,9 @@ class Supervisor:
                 self._check_hold(worker)
                 self._check_memory(worker, options)
                 self._exit_if_idle(worker)
+            if worker.exiting:  # its `on_stop` may hang
+                allowed = options.stop_timeout + STOP_MARGIN_SECONDS
+                worker.kill_at = min(worker.kill_at, self._clock.monotonic() + allowed)
         held = [w for w in alive if w.retired and w.held_seconds() >= dispatcher.LONG_HOLD_SECONDS]
         if len(held) > MAX_HELD_WORKERS:
             span = format_duration(held[0].held_seconds())
@@ -82,10 +85,16 @@ class Supervisor:
     def _check_hold(self, worker: WorkerProcess) -> None:
         held, holder, now = worker.held_seconds(), worker.holder(), self._clock.monotonic()
         deadline = worker.page.numbers[status_page.DEADLINE] if holder else inf
-        lease, runs = self._scheduler.lease, filter(None, worker.runs.values())
+        lease, runs = self._scheduler.lease, [run for run in worker.runs.values() if run]
+        # Any of its runs may have started the thread that holds a worker with no holder.
+        suspects = [holder] if holder else runs if worker.retired else []
+        cancelled_at = min((run.cancelled_at for run in suspects), default=inf)
         if min(held, now - deadline) > PAST_DEADLINE_SECONDS:
             late = format_duration(now - deadline)
             worker.kill(f"held the loop {late} past its deadline", "timed_out")
+        elif min(held, now - cancelled_at) > PAST_DEADLINE_SECONDS:
+            late = format_duration(now - cancelled_at)
+            worker.kill(f"held the loop {late} after it was cancelled", "cancelled")
         elif (
             held > status_page.HELD_SECONDS
             and now > lease.expires - KILL_MARGIN_SECONDS
@@ -93,9 +102,9 @@ class Supervisor:
         ):
             worker.kill("held the loop while this host was losing its locks")
         elif held >= dispatcher.LONG_HOLD_SECONDS and not self._scheduler.draining:
-            worker.replace_soon = True
+            worker.must_evacuate = True
             if holder is not None:
-                self._scheduler.executor.admission.holders[holder.spec.name] = holder
+                self._scheduler.executor.admission.loop_holders[holder.spec.name] = holder
             if worker.retired:
                 self._dispatcher.evacuate(worker)
             else:
@@ -113,7 +122,7 @@ class Supervisor:
             last = holder.spec.name if (holder := worker.holder()) else worker.last_task
             log.error(f"the worker uses {how_much}, and is replaced", last_run=last)
             self._recycle_at = now + _MIN_RECYCLE_INTERVAL_SECONDS
-            worker.replace_soon, worker.cancel_at = True, now + options.stop_timeout
+            worker.must_evacuate, worker.cancel_at = True, now + options.stop_timeout
             self._replace()
         elif worker.retired and now > worker.cancel_at:
             worker.kill_at = min(worker.kill_at, now + STOP_MARGIN_SECONDS)

@@ -38,7 +38,7 @@ class WorkerProcess(WorkerHandle):
         self.born = self._clock.monotonic()
         self.loaded: Loaded | None = None
         self.ready = self.retired = self.exiting = False
-        self.replace_soon = False
+        self.must_evacuate = False
         """Once it is replaced, it gives up its waiting runs: it is held, or too large."""
         self.cancel_at = self.kill_at = inf
         self.kill_reason: str | None = None

@@ -32,15 +32,12 @@ def request_kill(db: Database, run: int, reason: str) -> None:
 
 
 def kills_for(db: Database, daemon: int) -> list[tuple[int, str]]:
+    """A request stands until its run has ended, so a lost answer cannot lose it."""
     return db.query(
         """SELECT run, kills.reason FROM kills CROSS JOIN runs
-            WHERE id = run AND daemon = ? AND stack IS NULL""",
+            WHERE id = run AND daemon = ? AND outcome = 'running'""",
         daemon,
     )
-
-
-def confirm_kill(db: Database, run: int) -> None:
-    db.query("UPDATE kills SET stack = '' WHERE run = ?", run)
 
 
 def pauses_version(db: Database) -> int:

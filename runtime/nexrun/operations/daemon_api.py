@@ -300,6 +300,12 @@ class DaemonAPI:
             problems.append("the daemon's worker is being replaced")
         if hold := self.describe_hold():
             problems.append(hold)
+        for old in self._dispatcher.workers:
+            if old is not self._dispatcher.current and old.held_seconds() >= HELD_SECONDS:
+                holder = old.holder()
+                if stuck := sum(run not in (None, holder) for run in old.runs.values()):
+                    where = f"an earlier worker, which is held by {old.describe_holder()}"
+                    problems.append(f"{plural(stuck, 'run')} stuck in {where}")
         for kind in ("failing", "overdue"):
             if names := [name for name, its in troubles.items() if its == kind]:
                 some = ", ".join(names[:5]) + (", ..." if len(names) > 5 else "")

@@ -11,6 +11,7 @@ from weakref import WeakSet
 
 from nexrun.protocol import codec
 from nexrun.protocol.messages import KINDS, Message
+from nexrun.system.logs import log
 
 _READ_BYTES = 64 * 1024
 
@@ -69,7 +70,10 @@ class Connection:
         except EOFError:
             ended = True
         for message in messages:
-            self._on_message(message)
+            try:
+                self._on_message(message)
+            except Exception as bug:  # gevent would stop the watcher, and nothing more be heard
+                log.bug(f"handling {type(message).__name__}", bug)
         if ended and not self.closed:
             self.close()
             self._on_close()

@@ -80,7 +80,7 @@ class Serving(NamedTuple):
     """Tells a program that embeds the app that its tasks are scheduled."""
 
 
-class Start(NamedTuple):
+class StartRuns(NamedTuple):
     """The first attempts of plain runs, to begin at that moment."""
 
     at: float
@@ -236,7 +236,7 @@ class StepDone(NamedTuple):
     ticket: int
     result: Result | None
     """None if the filters or `before` hooks let the run go on."""
-    finished: bool = False
+    hooks_called: bool = False
     """The last hooks have been called too, and the ticket is given back."""
     output: Excerpt | None = None
 
@@ -270,7 +270,7 @@ class Stop(NamedTuple):
 
 
 ToWorker = (
-    Load | Begin | Serving | Start | Step | Cancel | Detach | Notify | Request | MoreOutput
+    Load | Begin | Serving | StartRuns | Step | Cancel | Detach | Notify | Request | MoreOutput
     | CancelCommands | Drain | Exit | RunIsolated | Failed
 )  # fmt: skip
 ToScheduler = (

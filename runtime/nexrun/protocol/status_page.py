@@ -18,6 +18,8 @@ DEADLINE = 2  # that run's deadline, or infinity
 STEPS_REACHED = 3
 CANCEL = 4  # set by the scheduler: the ticket of a holder to cancel
 
+IN_HOOKS = -1.0
+"""The run's function has returned, and its last hooks are being called."""
 HELD_SECONDS = 0.25
 """Code that keeps the loop for longer than this *holds* it."""
 MAX_TICKETS = 1 << 22  # a page of memory costs nothing until it is used
@@ -43,7 +45,7 @@ class StatusPage:
         self.started = view[_STARTED:_SUCCEEDED].cast("d")
         """By ticket, when its run started; 0 until then."""
         self.succeeded = view[_SUCCEEDED:].cast("d")
-        """By ticket, when its run succeeded with nothing else to tell; 0 until then."""
+        """By ticket, when its run succeeded with nothing else to tell. Before, 0 or `IN_HOOKS`."""
         self.marks = view[_MARKS:_STARTED].cast("i")
         self.armed = 1
         """What to store in `marks` to arm one."""

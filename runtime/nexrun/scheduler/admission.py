@@ -9,7 +9,7 @@ from nexrun.ledger.models import pause_of
 from nexrun.scheduler.lease import Lease
 from nexrun.scheduler.limiter import ConcurrencyLimiter
 from nexrun.scheduler.locks import UNREACHABLE, Locks
-from nexrun.scheduler.run import Run, RunEnded, Source, Steps
+from nexrun.scheduler.run import Coroutine, Run, RunEnded, Source
 from nexrun.scheduler.writer import LedgerWriter
 from nexrun.system.hostlocks import HostLocks
 from nexrun.timers.clock import Clock
@@ -41,7 +41,7 @@ class Admission:
         self.runs = ConcurrencyLimiter(limits.max_runs, "runs at once", wake)
         self.backoffs: dict[str, _Backoff] = {}
         """Tasks that have crashed a worker, until a run of theirs ends by itself."""
-        self.holders: dict[str, Run] = {}
+        self.loop_holders: dict[str, Run] = {}
         """Runs that hold a worker for so long that it was replaced, by their task."""
         self._clock = clock
         self._writer = writer
@@ -65,11 +65,11 @@ class Admission:
     def skip_reason(self, run: Run) -> str | None:
         """What stands against the task as a whole. A manual run overrides it."""
         name, pauses = run.spec.name, self._writer.pauses
-        if not (pauses or self.backoffs or self.holders) or run.source is Source.MANUAL:
+        if not (pauses or self.backoffs or self.loop_holders) or run.source is Source.MANUAL:
             return None
         if pause := pause_of(pauses, name, self._clock.wall()):
             return pause.describe(run.spec.zone)
-        if (holder := self.holders.get(name)) is not None:
+        if (holder := self.loop_holders.get(name)) is not None:
             return f"run {holder.id} still held a worker"
         if (backoff := self.backoffs.get(name)) and self._clock.monotonic() < backoff.until:
             span = format_duration(backoff.seconds)
@@ -94,13 +94,13 @@ class Admission:
         if reason := self.skip_reason(run):
             raise RunEnded("skipped", reason)
         name = run.spec.name
-        if (copies := self.copies.get(name, 0)) >= (run.spec.policy.max_copies or self._max_copies):
-            most = run.spec.policy.max_copies or self._max_copies
+        most = run.spec.policy.max_copies or self._max_copies
+        if (copies := self.copies.get(name, 0)) >= most:
             some = f"{most:,} {'copy was' if most == 1 else 'copies were'}"
             raise RunEnded("skipped", f"{some} still running")
         self.copies[name], run.counted = copies + 1, True
 
-    def take_locks(self, run: Run) -> Steps[None]:
+    def take_locks(self, run: Run) -> Coroutine[None]:
         policy = run.spec.policy
         if policy.overlap:
             yield from self._exclude_own_task(run, policy.overlap)
@@ -112,7 +112,7 @@ class Admission:
                 waited = f", after waiting {format_duration(timeout)}" if timeout else ""
                 raise RunEnded("skipped", f"{_named(holder)} held the lock {lock!r}{waited}")
 
-    def take_places(self, run: Run) -> Steps[None]:
+    def take_places(self, run: Run) -> Coroutine[None]:
         """Before each attempt, wait for room under `max_runs` and `max_processes`."""
         spec = run.spec
         in_worker = spec.program is None and not spec.policy.isolated
@@ -137,12 +137,13 @@ class Admission:
         self.leave_places(run)
         if run.locks:
             self._locks.release_all(run)
-        if self.holders and self.holders.get(name) is run:
-            del self.holders[name]
-        if self.backoffs and run.outcome in ("succeeded", "failed"):
-            self.backoffs.pop(name, None)
+        if self.loop_holders and self.loop_holders.get(name) is run:
+            del self.loop_holders[name]
+        backoff = self.backoffs.get(name)  # a run whose hook crashed the worker keeps its outcome
+        if backoff and backoff.run != run.id and run.outcome in ("succeeded", "failed"):
+            del self.backoffs[name]
 
-    def _exclude_own_task(self, run: Run, overlap: str) -> Steps[None]:
+    def _exclude_own_task(self, run: Run, overlap: str) -> Coroutine[None]:
         locks, own, queue_lock = self._locks, f"task {run.spec.name}", f"next {run.spec.name}"
         if overlap == "skip" or run.always_waits:
             holder = yield from locks.take(run, own, inf if run.always_waits else 0)

@@ -64,7 +64,9 @@ class Claimer:
         self._ahead = ahead
         self._max_lateness_ms = _FLEET_MAX_LATENESS_MS if writer.db.shared else MAX_LATENESS_MS
         self._groups: dict[tuple[Trigger, bool], TriggerGroup] = {}
-        self._group_of: dict[TaskState, TriggerGroup | object] = {}  # or the token of its replay
+        self._group_of: dict[
+            TaskState, TriggerGroup | object
+        ] = {}  # or the token of `_catch_up_each`
         self._blocked: dict[TriggerGroup, None] = {}
 
     def add(self, tasks: Iterable[TaskState], why: MissReason) -> None:
@@ -171,7 +173,7 @@ class Claimer:
             return True
         if not (self._ahead and group.starts_in_worker):
             return False
-        if self._executor.dispatcher.available is None and self._membership.share[1] > 1:
+        if self._executor.dispatcher.available is None and self._membership.fleet_size > 1:
             return True  # another host can run it now
         since = self._executor.queue.behind_since()
         return since < inf and (self._clock.monotonic() - since) * 1000 > _MAX_BACKLOG_MS
@@ -197,7 +199,7 @@ class Claimer:
                 if policy.catch_up_every:
                     del group.tasks[task]
                     self._group_of[task] = token = object()
-                    self._clock.soon(self._replay, task, token, after, why)
+                    self._clock.soon(self._catch_up_each, task, token, after, why)
                 elif now - latest <= max(policy.catch_up * 1000, self._max_lateness_ms):
                     to_run.append(task)
                 else:
@@ -210,7 +212,7 @@ class Claimer:
             after = slot
         return after
 
-    def _replay(self, task: TaskState, token: object, after: int, why: MissReason) -> None:
+    def _catch_up_each(self, task: TaskState, token: object, after: int, why: MissReason) -> None:
         """`catch_up(every=True)`: each slot in the window, oldest first, one at a time."""
         if self._group_of.get(task) is not token:
             return
@@ -224,15 +226,22 @@ class Claimer:
             self._join([task], after, why)
             return
         run = Run(task, slot)
-        go_on = partial(self._clock.soon, self._replay, task, token, slot, why)
+        go_on = partial(self._clock.soon, self._catch_up_each, task, token, slot, why)
         run.source, run.on_finish = Source.CATCH_UP, (go_on,)
-        self._send(Claim([task], slot, after, why), [run], None, lambda: run.id or go_on())
+
+        def on_done() -> None:
+            if run.id:  # in no group, the task has only its cursor to say how far it has got
+                task.cursor = max(task.cursor, slot)
+            else:
+                go_on()
+
+        self._send(Claim([task], slot, after, why), [run], None, on_done)
 
     def _claim_own_share(
         self, group: TriggerGroup, tasks: list[TaskState], after: int, slot: int, why: MissReason
     ) -> None:
         """In a fleet each slot falls to one host. The others ask later, in case it is dead."""
-        rank, size = self._membership.share
+        rank, size = self._membership.rank, self._membership.fleet_size
         theirs: list[TaskState] = []
         if size > 1:
             everyone, tasks = tasks, []

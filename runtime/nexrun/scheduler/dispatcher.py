@@ -4,7 +4,7 @@
 `reply` if a worker took the step, and with none if it never began and can be sent again.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from math import inf
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ from nexrun.protocol.messages import SUCCEEDED, Action, Answer, Cancel, Progress
 from nexrun.scheduler.events import Event, Events
 from nexrun.scheduler.run import Run, RunEnded
 from nexrun.scheduler.worker_handle import WorkerHandle
+from nexrun.system.logs import log
 from nexrun.timers.clock import Clock
 from nexrun.triggers.durations import format_duration
 
@@ -23,7 +24,7 @@ STOPPED = "the daemon stopped"
 # How often workers are looked at: while one is held; while they have new steps; and otherwise,
 # as long as they have any run.
 _CHECK_HELD_SECONDS, _CHECK_BUSY_SECONDS, _CHECK_QUIET_SECONDS = 0.1, 0.3, 1.0
-_PLAIN_SUCCESS = StepDone(0, SUCCEEDED, finished=True)
+_PLAIN_SUCCESS = StepDone(0, SUCCEEDED, hooks_called=True)
 
 
 class Outage(NamedTuple):
@@ -97,7 +98,7 @@ class Dispatcher:
 
     def cancel(self, run: Run, reason: str) -> None:
         if run.action != "last hooks" and self._recall(run):
-            self._clock.soon(self._resume, run)
+            self._wake(run)
         elif (worker := run.worker) is not None:
             worker.link.send(Cancel(run.ticket, reason))
             self.check_within(0)
@@ -106,7 +107,7 @@ class Dispatcher:
         """Take back the runs of which no code has been called."""
         for run in list(worker.runs.values()):
             if run is not None and not run.started and self._recall(run):
-                self._clock.soon(self._resume, run)
+                self._wake(run)
 
     def evacuate(self, worker: WorkerHandle) -> None:
         """Move every run that is not in the middle of a step."""
@@ -114,11 +115,11 @@ class Dispatcher:
             if run is not None and run.action is None:
                 worker.detach(run)
             elif run is not None and self._recall(run):
-                self._clock.soon(self._resume, run)
+                self._wake(run)
 
     def on_progress(self, worker: WorkerHandle, progress: Progress) -> None:
         worker.note_steps_reached(progress.steps_reached)
-        self._take_successes(worker, progress.succeeded, worker.take_back)
+        self._take_successes(worker, filter(None, map(worker.take_back, progress.succeeded)))
         for ticket in progress.returned:
             if (run := worker.take_back(ticket)) is not None and run.action is not None:
                 self._reply(run, None)
@@ -127,7 +128,7 @@ class Dispatcher:
         self._on_room()
 
     def on_step_done(self, worker: WorkerHandle, reply: StepDone) -> None:
-        run = worker.take_back(reply.ticket) if reply.finished else worker.runs[reply.ticket]
+        run = worker.take_back(reply.ticket) if reply.hooks_called else worker.runs[reply.ticket]
         if run is not None:
             worker.last_task = run.spec.name
             self._reply(run, reply)
@@ -142,12 +143,19 @@ class Dispatcher:
             self._set_available(None, "the worker was being replaced")
         self.collect_unreported(worker)
         for run in [run for run in worker.runs.values() if run is not None]:
-            cut = run.action is not None and not worker.page.take_mark(run.ticket)
             worker.leave(run)
-            if run.action is not None:
-                run.action = None
-                run.reply = StepDone(run.ticket, result_for(run), finished=True) if cut else None
-                self._clock.soon(self._resume, run)
+            if run.action is None:
+                continue
+            if not worker.page.take_mark(run.ticket):
+                result, in_hooks = result_for(run), worker.page.succeeded[run.ticket] < 0
+                if in_hooks or run.action == "last hooks":
+                    fields = {"task": run.spec.name, "run": run.id, "reason": result.reason}
+                    log.error("the last hooks were cut short", **fields)
+                run.reply = StepDone(
+                    run.ticket, SUCCEEDED if in_hooks else result, hooks_called=True
+                )
+            run.action = None
+            self._wake(run)
         for id in list(worker.requests):
             worker.on_reply(Answer(id, None, "the worker died before it had answered"))
 
@@ -177,33 +185,30 @@ class Dispatcher:
         run.action = None
         return True
 
+    def _wake(self, run: Run) -> None:
+        self._clock.soon(self._resume, run)
+
     def _reply(self, run: Run, reply: StepDone | None) -> None:
         run.action, run.reply = None, reply
         self._resume(run)
 
-    def _take_successes(
-        self, worker: WorkerHandle, tickets: list[int], take: Callable[[int], Run | None]
-    ) -> None:
-        started, succeeded, resume = worker.page.started, worker.page.succeeded, self._resume
+    def _take_successes(self, worker: WorkerHandle, runs: Iterable[Run]) -> None:
+        started, succeeded = worker.page.started, worker.page.succeeded
         offset_ms = self._clock.wall_offset_ms()
-        for ticket in tickets:
-            if (run := take(ticket)) is not None:
-                run.started = run.started or started[ticket] * 1000 + offset_ms
-                run.finished = succeeded[ticket] * 1000 + offset_ms
-                run.action, run.reply, worker.last_task = None, _PLAIN_SUCCESS, run.spec.name
-                resume(run)
+        for run in runs:
+            run.started = run.started or started[run.ticket] * 1000 + offset_ms
+            run.finished = succeeded[run.ticket] * 1000 + offset_ms
+            run.action, run.reply, worker.last_task = None, _PLAIN_SUCCESS, run.spec.name
+            self._resume(run)
 
     def collect_unreported(self, worker: WorkerHandle) -> None:
         """Read from the page what a held or dead worker has had no chance to send."""
-
-        def take(ticket: int) -> Run | None:
-            if (run := worker.runs[ticket]) is not None:
-                worker.leave(run)
-            return run
-
         page, offset_ms = worker.page, self._clock.wall_offset_ms()
         worker.note_steps_reached(int(page.numbers[status_page.STEPS_REACHED]))
-        self._take_successes(worker, [t for t in worker.runs if page.succeeded[t]], take)
+        done = [run for run in worker.runs.values() if run and page.succeeded[run.ticket] > 0]
+        for finished in done:
+            worker.leave(finished)
+        self._take_successes(worker, done)
         for ticket, run in worker.runs.items():
             if run is not None and not run.started and page.started[ticket]:
                 run.started = page.started[ticket] * 1000 + offset_ms
@@ -250,5 +255,5 @@ class Dispatcher:
         parked, self._parked = self._parked, {}
         for run in parked:
             run.action = None
-            self._clock.soon(self._resume, run)
+            self._wake(run)
         self._clock.soon(self._on_room)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from nexrun.scheduler.run import Run
+from nexrun.system.logs import log
 
 KINDS = (
     *("run_started", "run_finished"),
@@ -22,7 +23,7 @@ class Event(NamedTuple):
 
 
 class Events:
-    """Listeners are called at once, in the hub, so they must neither wait nor raise."""
+    """Listeners are called at once, in the hub, so they must not wait."""
 
     def __init__(self) -> None:
         self.listeners: dict[str, list[Callable[[Event], object]]] = {kind: [] for kind in KINDS}
@@ -33,4 +34,7 @@ class Events:
 
     def emit(self, event: Event) -> None:
         for listener in self.listeners[event.kind]:
-            listener(event)
+            try:
+                listener(event)
+            except Exception as bug:
+                log.bug(f"reporting {event.kind}", bug)

@@ -1,6 +1,7 @@
 """The life of a run, from its claim to its record: admission, attempts, retries and hooks."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from math import inf
 
@@ -21,11 +22,12 @@ from nexrun.scheduler.dispatcher import Dispatcher
 from nexrun.scheduler.events import Event, Events
 from nexrun.scheduler.lease import Lease
 from nexrun.scheduler.process_runs import ProcessRuns
-from nexrun.scheduler.run import Run, RunEnded, Source, Steps, wait
+from nexrun.scheduler.run import Coroutine, Run, RunEnded, Source, wait
 from nexrun.scheduler.run_queue import RunQueue
 from nexrun.scheduler.worker_handle import WorkerHandle
 from nexrun.scheduler.writer import LedgerWriter
 from nexrun.system.hostlocks import HostLocks
+from nexrun.system.tracebacks import full_text, summary
 from nexrun.tasks.task import LAST_HOOKS
 from nexrun.text import storable
 from nexrun.timers.clock import Clock
@@ -56,7 +58,9 @@ class Executor:
         self.environment = Environment({}, None, -1, [])
         """That of the newest worker, which outlasts it."""
         self.admission = Admission(clock, writer, host, lease, limits, self._wake, self.kill)
-        self.dispatcher = Dispatcher(clock, events, tasks, self._resume, self._advance_queue)
+        self.dispatcher = Dispatcher(
+            clock, events, tasks, self._resume, lambda: self.queue.advance()
+        )
         self.queue = RunQueue(clock, self.admission, self.dispatcher, self._begin)
         self._processes = ProcessRuns(clock, app, state_dir, self._wake)
         self._clock = clock
@@ -70,7 +74,7 @@ class Executor:
         self.runs.update(dict.fromkeys(runs))
         if at > self._clock.monotonic():
             self.queue.send_ahead(runs, at)
-            if rest := [run for run in runs if run.steps is None]:
+            if rest := [run for run in runs if run.life is None]:
                 self._clock.call_at(at, self._on_due, rest)
         else:
             self._on_due(runs)
@@ -87,8 +91,8 @@ class Executor:
 
     def cancel(self, run: Run, reason: str) -> None:
         if run.cancel_reason is None and run in self.runs:
-            run.cancel_reason = reason
-            if run.steps is None:
+            run.cancel_reason, run.cancelled_at = reason, self._clock.monotonic()
+            if run.life is None:
                 self._clock.soon(self._begin, run)
             elif run.action is not None:
                 self.dispatcher.cancel(run, reason)
@@ -118,44 +122,44 @@ class Executor:
             for run in runs:
                 self._clock.soon(self._begin, run)
 
-    def _advance_queue(self) -> None:
-        self.queue.advance()
-
     def _begin(self, run: Run) -> None:
-        if run.steps is None:
-            run.steps = self._live(run)
+        if run.life is None:
+            run.life = self._live(run)
             self._resume(run)
 
     def _wake(self, run: Run) -> None:
         self._clock.soon(self._resume, run)
 
     def _resume(self, run: Run) -> None:
+        """Take the run on to its next wait."""
         if run.timer:
             self._clock.cancel(run.timer)
             run.timer = 0
-        if run.steps is not None and (seconds := next(run.steps, inf)) < inf:
+        if run.life is not None and (seconds := next(run.life, inf)) < inf:
             run.timer = self._clock.call_later(seconds, self._resume, run)
 
-    def _live(self, run: Run) -> Steps[None]:
+    def _live(self, run: Run) -> Coroutine[None]:
         """All that happens to a run, in order. docs/architecture.md has it as a table of states."""
         try:
             reply = yield from self._admit_and_attempt(run)
-            result, hooks_called = reply.result, reply.finished
+            result, hooks_called = reply.result, reply.hooks_called
             assert result is not None
         except RunEnded as ended:
             result, hooks_called = ended.result, False
+        except Exception as bug:  # or the run would keep its locks for good
+            result = Result("failed", f"a bug in nexrun: {summary(bug)}", full_text(bug))
+            hooks_called = False
         if not hooks_called:
             kinds = LAST_HOOKS.get(result.outcome, ()) if run.started else ()
             if not run.spec.hooks.isdisjoint(kinds):
-                try:  # noqa: SIM105
+                self.admission.leave_places(run)  # the worker may be held, or away
+                with suppress(RunEnded):  # no worker has those hooks any more
                     yield from self._step(run, "last hooks", result)
-                except RunEnded:
-                    pass  # no worker has those hooks any more
             if run.worker is not None:
                 run.worker.detach(run)
         self._finish(run, result)
 
-    def _admit_and_attempt(self, run: Run) -> Steps[StepDone]:
+    def _admit_and_attempt(self, run: Run) -> Coroutine[StepDone]:
         admission = self.admission
         if (task := self._tasks.get(run.spec.name)) is not None:
             run.spec = task.spec  # a reload may have come since the claim
@@ -180,7 +184,7 @@ class Executor:
             assert reply.result is not None
             yield from self._wait_to_retry(run, reply.result)
 
-    def _step(self, run: Run, action: Action, result: Result | None = None) -> Steps[StepDone]:
+    def _step(self, run: Run, action: Action, result: Result | None = None) -> Coroutine[StepDone]:
         """Have a worker do one step, however many workers that takes."""
         while True:
             if result is None and run.cancel_reason is not None:
@@ -205,7 +209,7 @@ class Executor:
             if waited_ms > max(run.spec.policy.catch_up * 1000, MAX_LATENESS_MS):
                 raise RunEnded("missed", outage.reason)
 
-    def _attempt_in_child(self, run: Run) -> Steps[StepDone]:
+    def _attempt_in_child(self, run: Run) -> Coroutine[StepDone]:
         """A shell or isolated run needs a worker only for its hooks."""
         if "before" in run.spec.hooks and (not run.started or run.worker is None):
             reply = yield from self._step(run, "before")
@@ -221,7 +225,7 @@ class Executor:
         result = yield from self._processes.attempt(run, environment, partial(self._output_of, run))
         return StepDone(0, result)
 
-    def _wait_to_retry(self, run: Run, failure: Result) -> Steps[None]:
+    def _wait_to_retry(self, run: Run, failure: Result) -> Coroutine[None]:
         """The run keeps its locks, and gives up its places."""
         retry, clock = run.spec.policy.retry, self._clock
         assert retry is not None
@@ -291,7 +295,7 @@ def _can_retry(run: Run, reply: StepDone) -> bool:
         return False
     if result.outcome == "interrupted":
         return True
-    failed = result.outcome in ("failed", "timed_out") and not reply.finished
+    failed = result.outcome in ("failed", "timed_out") and not reply.hooks_called
     return failed and not set(retry.on).isdisjoint(result.error_types)
 
 

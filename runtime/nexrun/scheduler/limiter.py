@@ -3,7 +3,7 @@
 from collections import OrderedDict, deque
 from collections.abc import Callable
 
-from nexrun.scheduler.run import Run, RunEnded, Source, Steps, wait
+from nexrun.scheduler.run import Coroutine, Run, RunEnded, Source, wait
 
 
 class ConcurrencyLimiter:
@@ -31,7 +31,7 @@ class ConcurrencyLimiter:
         self._running[name] = self._running.get(name, 0) + 1
         run.places += (self,)
 
-    def wait_for_room(self, run: Run, name: str) -> Steps[None]:
+    def wait_for_room(self, run: Run, name: str) -> Coroutine[None]:
         """Enters when its turn comes. Only one slot of a task may wait."""
         if name in self._waiting and run.source is Source.SCHEDULE and run.attempt == 1:
             full = f"the limit of {self.limit:,} {self._what} was reached"

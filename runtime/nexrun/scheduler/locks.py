@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 from nexrun.ledger import locks
-from nexrun.scheduler.run import Run, RunEnded, Steps, wait
+from nexrun.scheduler.run import Coroutine, Run, RunEnded, wait
 from nexrun.scheduler.writer import LedgerWriter
 from nexrun.system.hostlocks import HostLocks
 from nexrun.timers.clock import Clock
@@ -30,7 +30,7 @@ class Locks:
         self._wake = wake
         self._queues: dict[str, dict[Run, None]] = {}
 
-    def take(self, run: Run, name: str, timeout: float = 0) -> Steps[int | None]:
+    def take(self, run: Run, name: str, timeout: float = 0) -> Coroutine[int | None]:
         """Returns None if the run has the lock; otherwise the id of the run that does, or 0."""
         overtaking = name in self._queues and name not in self.held
         holder = 0 if overtaking else (yield from self._try(run, name))
@@ -66,7 +66,7 @@ class Locks:
             self._drop(run, name)
             self._wake_first(name)
 
-    def _try(self, run: Run, name: str) -> Steps[int | None]:
+    def _try(self, run: Run, name: str) -> Coroutine[int | None]:
         if (other := self.held.get(name)) is not None:
             return other.id
         if self._host is not None and not self._host.take(name, max(run.id, 0)):

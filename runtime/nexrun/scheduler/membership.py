@@ -40,8 +40,7 @@ class Membership:
         clock_monitor: ClockMonitor,
         host: HostLocks | None,
     ) -> None:
-        self.share = (0, 1)
-        """This node's rank in its fleet, and the size of the fleet."""
+        self.rank, self.fleet_size = 0, 1
         self._clock = clock
         self._writer = writer
         self._executor = executor
@@ -109,8 +108,6 @@ class Membership:
         online_for = self._clock.monotonic() - self._online_since
         leases_count = not leapt and online_for > _RECONNECT_GRACE_SECONDS
         found = PollResult([], [], [], controls.kills_for(db, me.id), tx.now)
-        for id, _ in found.kills:
-            controls.confirm_kill(db, id)
         for node in [node for node in nodes.not_stopped(db) if node.id != me.id]:
             if host is not None and nodes.is_alive(db, node, me.lock_domain, host, tx.now):
                 found.alive.append(node)
@@ -144,4 +141,4 @@ class Membership:
                 and node.role == "serve"
                 and node.lock_domain != me.lock_domain
             ]
-            self.share = sum(id < me.id for id in others), len(others) + 1
+            self.rank, self.fleet_size = sum(id < me.id for id in others), len(others) + 1

@@ -51,8 +51,7 @@ class OfflineMarker:
         return self._span
 
     def extend(self, slot: int) -> None:
-        after, through = self._span or (slot - 1, slot)
-        self._span = after, through = min(after, slot - 1), max(through, slot)
+        self._span = after, through = _widened(self._span, slot)
         beyond = through > self._horizon
         horizon = through + _HORIZON_MS if beyond else self._horizon
         os.pwrite(self._fd, _MARKER.pack(after, through, horizon, self._boot), 0)
@@ -119,13 +118,13 @@ class OfflineClaims:
         for record in granted:
             record.id = self._last_id = self._last_id - 1
             record.offline = True
-        note: Callable[[], object] = int
-        if granted and not manual:
+        if must_note := bool(granted) and not manual:
             self._last_started.update((record.task.spec.name, slot) for record in granted)
-            after, through = self._span or (slot - 1, slot)
-            self._span = min(after, slot - 1), max(through, slot)
-            note = partial(self._marker.extend, slot)
-        self._thread.submit(note, partial(_on_noted, partial(on_done, granted)))
+            self._span = _widened(self._span, slot)
+        self._thread.submit(  # even with nothing to note, so that answers keep their order
+            lambda: self._marker.extend(slot) if must_note else None,
+            partial(_on_noted, partial(on_done, granted)),
+        )
         self._runs += len(granted)
         if self._runs > MAX_RUNS or self._output_len > MAX_OUTPUT_LEN:
             self._lossy = True
@@ -172,6 +171,11 @@ class OfflineClaims:
             self._last_started.get(task.spec.name, 0),
         )
         return slot > past and not within(task.already_run, slot)
+
+
+def _widened(span: Span | None, slot: int) -> Span:
+    after, through = span or (slot - 1, slot)
+    return min(after, slot - 1), max(through, slot)
 
 
 def _on_noted(start: Callable[[], object], _: object, error: Exception | None) -> None:

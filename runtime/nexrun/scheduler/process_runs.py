@@ -18,7 +18,7 @@ from nexrun.protocol.messages import (
     deadline_passed,
 )
 from nexrun.scheduler.processes import CannotStart, ChildProcess
-from nexrun.scheduler.run import Run, Steps
+from nexrun.scheduler.run import Coroutine, Run
 from nexrun.system.logs import log
 from nexrun.system.spawn import exit_text, worker_command
 from nexrun.tasks.spec import Isolated
@@ -38,7 +38,7 @@ class ProcessRuns:
 
     def attempt(
         self, run: Run, environment: Environment, output: Callable[[], RunOutput]
-    ) -> Steps[Result]:
+    ) -> Coroutine[Result]:
         clock, program, timeout = self._clock, run.spec.program, run.spec.policy.timeout
         deadline = clock.monotonic() + (timeout or inf)
         exit_codes: list[int] = []

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-Steps = Generator[float, None, T]
+Coroutine = Generator[float, None, T]
 """A part of a run's life that can wait, at a tenth of a greenlet's cost.
 
 It yields the most seconds to wait. It may be resumed sooner, also for no reason, so each wait is a
@@ -34,9 +34,10 @@ class Run(RunRecord):
     source = Source.SCHEDULE
     start_at = 0.0
     """For a run that is sent ahead, the monotonic time of its slot."""
-    steps: Steps[None] | None = None
+    life: Coroutine[None] | None = None
     timer = 0
     cancel_reason: str | None = None
+    cancelled_at = inf
     waits_until = 0.0
     """Above 0 while it only waits: for a lock, a place or a retry."""
     result: Result | None = None
@@ -79,7 +80,7 @@ class RunEnded(Exception):
         self.result = Result(outcome, reason)
 
 
-def wait(run: Run, seconds: float = inf, until: float = inf) -> Steps[None]:
+def wait(run: Run, seconds: float = inf, until: float = inf) -> Coroutine[None]:
     """A wait that can be cancelled. A stop that comes before `until` does so at once."""
     if run.cancel_reason is None:
         run.waits_until = until

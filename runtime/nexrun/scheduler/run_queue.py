@@ -86,7 +86,7 @@ class RunQueue:
             run = runs.popleft()
             if not runs:
                 self._due.popleft()
-            if run.steps is not None:  # it was sent ahead, or cancelled
+            if run.life is not None:  # it was sent ahead, or cancelled
                 continue
             if backlog and not admission.is_uncontended(run):
                 self._deferred.append(run)

@@ -16,7 +16,7 @@ from nexrun.protocol.messages import (
     Op,
     Request,
     Result,
-    Start,
+    StartRuns,
     Step,
     ToWorker,
 )
@@ -87,7 +87,7 @@ class WorkerHandle:
     def flush(self) -> None:
         batches, self._unsent = self._unsent, {}
         for at, runs in batches.items():
-            self.link.send(Start(at, runs))
+            self.link.send(StartRuns(at, runs))
             if at > self._clock.monotonic():
                 self._clock.call_at(at, self._count_due, len(runs))
             else:

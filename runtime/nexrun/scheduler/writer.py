@@ -17,7 +17,6 @@ from nexrun.ledger.transaction import WriteTransaction
 from nexrun.scheduler.io_thread import IOThread, OnDone
 from nexrun.scheduler.offline import OfflineClaims
 from nexrun.system.logs import log
-from nexrun.system.tracebacks import full_text
 from nexrun.timers.clock import Clock, Waiter
 
 T = TypeVar("T")
@@ -84,7 +83,7 @@ class LedgerWriter:
         self._listener = listener
         self._next = Batch(WriteRequest(join=True))
         self._pauses_version = -1
-        self._writing = self._closed = False
+        self._writing = self._flush_after_write = self._closed = False
         self._flush_timer, self._flush_at = 0, inf
         self._slow_timer = 0
 
@@ -165,7 +164,7 @@ class LedgerWriter:
 
     def flush(self) -> None:
         """Start writing what has gathered or, if a write is under way, as soon as that ends."""
-        self._flush_at = -inf if self._writing else inf
+        self._flush_at, self._flush_after_write = inf, self._writing
         if self._writing or self._closed:
             return
         batch, self._next = self._next, Batch()
@@ -238,8 +237,9 @@ class LedgerWriter:
             self._clock.soon(callback, None)
 
     def _flush_within(self, seconds: float, despite_error: bool = False) -> None:
-        due = self._clock.monotonic() + seconds
-        if due < self._flush_at and (self.error is None or despite_error):
+        if self._flush_after_write or (self.error is not None and not despite_error):
+            return
+        if (due := self._clock.monotonic() + seconds) < self._flush_at:
             self._clock.cancel(self._flush_timer)
             self._flush_at, self._flush_timer = due, self._clock.call_at(due, self.flush)
 
@@ -247,8 +247,7 @@ class LedgerWriter:
         self, batch: Batch, began: float, result: WriteResult, bug: Exception | None
     ) -> None:
         self._clock.cancel(self._slow_timer)
-        wanted, self._writing = self._flush_at == -inf, False
-        self._flush_at = inf if wanted else self._flush_at
+        wanted, self._writing, self._flush_after_write = self._flush_after_write, False, False
         if bug is not None:
             self._on_bug(batch, bug)
         elif result.error is not None:
@@ -258,7 +257,13 @@ class LedgerWriter:
             if not isinstance(result.error, LedgerFormatError):
                 self._flush_within(_RETRY_SECONDS, despite_error=True)
         else:
-            self._on_written(batch, result, began)
+            try:
+                self._on_written(batch, result, began)
+            except Exception as error:  # claims may be left unanswered, so nothing can go on
+                log.bug("taking in a write to the ledger", error)
+                self.bug = error
+                self._go_offline(batch, error)
+                return
             if wanted or batch.slow:
                 self._flush_within(0, despite_error=True)
 
@@ -357,7 +362,7 @@ class LedgerWriter:
 
     def _on_bug(self, batch: Batch, bug: Exception) -> None:
         """The ledger is fine, so this is never reported as its being down."""
-        log.error("a bug in nexrun broke off a write to the ledger", exception=full_text(bug))
+        log.bug("a write to the ledger", bug)
         if not batch.request.queries:
             self.bug = bug
             self._go_offline(batch, bug)

@@ -47,6 +47,11 @@ class Log:
     def error(self, event: str, **fields: Any) -> None:
         self.write("error", event, fields)
 
+    def bug(self, doing: str, error: Exception) -> None:
+        from nexrun.system.tracebacks import full_text
+
+        self.error(f"a bug in nexrun broke off {doing}", exception=full_text(error))
+
     def write(self, level: str, event: str, fields: Fields) -> None:
         if LEVELS[level] >= self.level:
             self.send(self._line(level, event, fields))

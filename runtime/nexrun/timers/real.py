@@ -28,6 +28,7 @@ class RealClock(Clock):
         self._file = TimerFile() if sys.platform == "linux" else None
         self._watcher: Any = self._hub.loop.io(self._file.fd, 1) if self._file else None
         self._spare: greenlet | None = None
+        self._entered: greenlet | None = None  # until its call first waits
 
     def wall(self) -> float:
         return time.time() * 1000 + self.skew
@@ -36,8 +37,9 @@ class RealClock(Clock):
         self.soon(self._switch_to_spare, [fn, args])
 
     def _switch_to_spare(self, call: list[Any]) -> None:
-        target, self._spare = self._spare or greenlet(self._make_calls, self.hub), None
-        target.switch(call)
+        self._entered, self._spare = self._spare or greenlet(self._make_calls, self.hub), None
+        self._entered.switch(call)
+        self._entered = None
 
     def _make_calls(self, call: list[Any]) -> None:
         """The body of a spawned greenlet, which is used again if nobody could tell.
@@ -46,12 +48,14 @@ class RealClock(Clock):
         longer than all the rest of a run. What could tell an old greenlet from a new one is a
         reference to it (a timeout left running, a lock's owner), a weak one or an attribute
         (thread-local data), and its context. So it ends if any of the first three is left.
+        It also ends if its call has waited, since whatever resumed it spoils the count.
         """
         me = getcurrent()
-        references = sys.getrefcount(me)
         while True:
+            references = sys.getrefcount(me)
             call.pop(0)(*call.pop())  # emptied, since whoever switched here still has the list
-            if self._spare or sys.getrefcount(me) > references or getweakrefcount(me) or vars(me):
+            in_use = sys.getrefcount(me) != references or getweakrefcount(me) or vars(me)
+            if in_use or self._entered is not me:
                 return
             me.gr_context, self._spare = None, me
             call = self.hub.switch()

@@ -11,13 +11,13 @@ from nexrun.protocol.messages import (
     Printed,
     Progress,
     Result,
-    Start,
     Started,
+    StartRuns,
     Step,
     StepDone,
     ToScheduler,
 )
-from nexrun.protocol.status_page import STEPS_REACHED, StatusPage
+from nexrun.protocol.status_page import IN_HOOKS, STEPS_REACHED, StatusPage
 from nexrun.registry import Registry
 from nexrun.system.tracebacks import full_text
 from nexrun.tasks.task import LAST_HOOKS, Hook, Task
@@ -70,7 +70,7 @@ class Runner:
         self._report_due = self._orphaned = False
         self._unsent_output: dict[WorkerRun, None] = {}
 
-    def on_start(self, message: Start) -> None:
+    def on_start_runs(self, message: StartRuns) -> None:
         found = [self._run_for(*fields, "attempt") for fields in message.runs]
         runs = [run for run in found if run is not None]
         if message.at > self.clock.monotonic():
@@ -198,8 +198,13 @@ class Runner:
         return self._page.take_mark(run.ticket)
 
     def _do_step(self, run: WorkerRun) -> bool:
-        """Returns whether the run is over. If not, `run.result` is a failure to retry, or None."""
-        task, action, may_retry = run.task, run.action, False
+        """Returns whether the run is over. If not, `run.result` is an attempt's failure, or None.
+
+        The scheduler must be able to tell how an attempt ended before any last hook is called,
+        or a death during the hooks would have finished work done again. A failure goes to it as
+        a message. A success is only noted on the page, which saves the round trip.
+        """
+        task, action, attempted = run.task, run.action, False
         try:
             if action == "last hooks":
                 assert run.result is not None
@@ -213,14 +218,16 @@ class Runner:
                     self._begin(run)
                 if action == "before":
                     return False
-                retry, run.error = task.policy.retry, None
-                may_retry = retry is not None and run.attempt <= retry.times
+                attempted, run.error = True, None
                 self.attempt(run)
                 result = SUCCEEDED
         except BaseException as error:
             result = run.result = result_of(error)
             run.error = None if result is SUCCEEDED else error
-            if may_retry and result.outcome in ("failed", "timed_out"):
+            if result is SUCCEEDED and not run.started:
+                result = Result("skipped", "a filter called sys.exit()")
+            failed = attempted and result.outcome in ("failed", "timed_out") and not self._orphaned
+            if failed and (task.policy.retry or task.hooks.on_failure or task.hooks.after):
                 return False
         self._call_last_hooks(run, result)
         return True
@@ -243,6 +250,8 @@ class Runner:
         hooks = run.task.hooks
         if not (run.started and (hooks.after or hooks.on_success or hooks.on_failure)):
             return
+        if result is SUCCEEDED:
+            self._page.succeeded[run.ticket] = IN_HOOKS
         for kind in LAST_HOOKS.get(result.outcome, ()):
             for hook in getattr(hooks, kind):
                 try:

@@ -98,8 +98,8 @@ class Worker:
     def receive(self, message: messages.ToWorker) -> None:
         """Called in the hub."""
         match message:
-            case messages.Start():
-                self.runner.on_start(message)
+            case messages.StartRuns():
+                self.runner.on_start_runs(message)
             case messages.Step():
                 self.runner.on_step(message)
             case messages.Cancel():
