@@ -44,9 +44,14 @@ HELPER = "class Busy(Exception): pass\nclass Name(str): pass\n"
 EMBEDDING = """
 from gevent import monkey; monkey.patch_all()
 from app import app, wait_until_told
+import os
 app.start()
-wait_until_told()
-app.stop()
+try:
+    if child := os.fork():
+        os.waitpid(child, 0)
+        wait_until_told()
+finally:
+    app.stop()
 """
 DAEMONS_FILES = ("ledger.db", "unrecorded", "locks")
 

@@ -103,6 +103,20 @@ def test_a_hook_that_crashes_the_worker_changes_no_outcome(site, value, outcome)
     assert site.notes() == ["ran"]
 
 
+def test_a_forked_child_exits_where_it_leaves_the_job(site):
+    site.write("""
+        def job():
+            for leave in (sys.exit, lambda: sys.exit(3), lambda: 1 / 0, int):
+                if not (pid := os.fork()):
+                    return leave()
+                note(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+
+        app.schedule(lambda s: s.call(job).at_start().after(lambda run: note(run.outcome)))
+    """)
+    site.serve().finished("job")
+    assert site.notes() == ["0", "3", "1", "0", "succeeded"]
+
+
 FATAL = {
     "exits": "os._exit(0)",
     "aborts": "os.abort()",

@@ -158,3 +158,16 @@ def test_an_old_worker_whose_on_stop_hangs_is_killed(site):
     first = site.serve("--stop-timeout", 0).worker
     site.run("reload")
     wait_for(lambda: is_gone(first))
+
+
+def test_a_stop_does_not_keep_the_old_worker_waiting_for_the_new_ones_on_start(site):
+    site.write("app.on_stop(lambda: note('old stopped'))")
+    daemon = site.serve()
+    site.write("app.on_start(lambda: (note('starting'), wait_until_told()))")
+    reload = site.popen("reload", stderr=subprocess.PIPE)
+    site.wait_for_notes()
+    daemon.process.terminate()
+    assert b"the daemon is stopping" in reload.communicate(timeout=40)[1]
+    assert site.wait_for_notes(2) == ["starting", "old stopped"]
+    site.tell()
+    assert daemon.process.wait(40) == 0

@@ -18,7 +18,7 @@ from nexrun.daemon.systemd import Systemd
 from nexrun.daemon.worker_process import WorkerProcess
 from nexrun.errors import NexrunError, Unavailable
 from nexrun.protocol import messages
-from nexrun.protocol.messages import Begin, Drain, Exit, Load, Loaded, Ready, ToScheduler
+from nexrun.protocol.messages import Begin, Exit, Load, Loaded, Ready, ToScheduler
 from nexrun.system import ipc, libc
 from nexrun.system.background_writer import BackgroundWriter
 from nexrun.system.logs import log
@@ -360,7 +360,7 @@ class Daemon:
             if worker.loaded is None:  # none of its hooks has been called
                 worker.kill()
             elif not worker.ready:
-                worker.link.send(Drain())
+                worker.abort_start()  # the other workers need not wait for its `on_start`
         self._wake.set()
 
     def _stop_workers(self) -> None:

@@ -12,7 +12,7 @@ from gevent.queue import Queue
 
 from nexrun.errors import NexrunError
 from nexrun.protocol.channel import BufferedConnection
-from nexrun.protocol.messages import Failed, Loaded, Ready, Result, ToScheduler
+from nexrun.protocol.messages import Drain, Failed, Loaded, Ready, Result, ToScheduler
 from nexrun.protocol.status_page import StatusPage
 from nexrun.scheduler.worker_handle import WorkerHandle
 from nexrun.system.logs import log
@@ -60,6 +60,10 @@ class WorkerProcess(WorkerHandle):
             raise NexrunError(message.error)
         assert isinstance(message, kind)
         return message
+
+    def abort_start(self) -> None:
+        self.link.send(Drain())
+        self._inbox.put(Failed("the daemon is stopping"))
 
     def kill(self, why: str | None = None, holder_outcome: str = "interrupted") -> None:
         """`why` completes a sentence about whatever has its loop."""

@@ -254,7 +254,9 @@ class Executor:
 
     def _note_start(self, run: Run, monotonic: float) -> None:
         run.started = run.started or monotonic * 1000 + self._clock.wall_offset_ms()
-        self._events.emit(Event("run_started", run.spec.name, None, run))
+        if not run.start_reported:  # each worker that it meets says so anew
+            run.start_reported = True
+            self._events.emit(Event("run_started", run.spec.name, None, run))
 
     def _finish(self, run: Run, result: Result) -> None:
         run.result, run.outcome, run.reason = result, result.outcome, result.reason

@@ -38,6 +38,7 @@ class Run(RunRecord):
     timer = 0
     cancel_reason: str | None = None
     cancelled_at = inf
+    start_reported = False
     waits_until = 0.0
     """Above 0 while it only waits: for a lock, a place or a retry."""
     result: Result | None = None

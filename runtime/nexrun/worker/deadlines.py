@@ -5,7 +5,10 @@ is ended by a signal, in `watchdog.py`. For code that is stuck in C, `daemon/sup
 the worker. Shell and isolated runs are timed by `scheduler/process_runs.py`.
 """
 
+import os
+import sys
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from inspect import isawaitable
 from math import inf
 from typing import Any, NoReturn
@@ -16,7 +19,7 @@ from greenlet import getcurrent, greenlet
 from nexrun import aio
 from nexrun.protocol.messages import deadline_passed
 from nexrun.system.logs import log
-from nexrun.system.tracebacks import stack_text
+from nexrun.system.tracebacks import full_text, stack_text
 from nexrun.worker.run import RunContext, active_run
 
 # From each throw to the next. The first gap is the time that clean-up code gets.
@@ -137,18 +140,34 @@ def call_in_scope(
     scope = run.scope = CancelScope(run, timeout)
     if (watchdog := run.owner.watchdog) is not None:
         watchdog.announce(run)
+    pid = os.getpid()
     try:
         result = fn(*args, **kwargs) if kwargs else fn(*args)
         if result is not None and isawaitable(result):
             result = aio.wait(result)
     except BaseException as error:
+        if os.getpid() != pid:
+            _exit_forked_child(error)
         if (overruled := _close(scope)) is not None and overruled is not error:
             raise overruled from error
         raise
+    if os.getpid() != pid:
+        _exit_forked_child(SystemExit())
     if (scope.timer or run.children) and (overruled := _close(scope)) is not None:
         raise overruled
     run.scope = None
     return result
+
+
+def _exit_forked_child(error: BaseException) -> NoReturn:
+    """A child that the code forked has left that code. It must not go on as the run."""
+    code = error.code if isinstance(error, SystemExit) else full_text(error)
+    with suppress(Exception):
+        if not isinstance(code, int | None):
+            print(code, file=sys.stderr)
+        sys.stdout.flush()
+        sys.stderr.flush()
+    os._exit(code or 0 if isinstance(code, int | None) else 1)
 
 
 def _close(scope: CancelScope) -> BaseException | None:

@@ -130,7 +130,7 @@ class EmbeddedApp:
         url = ledger or os.environ.get("NEXRUN_LEDGER", "").strip()
         log.level = setting("log_level", None, parse_level, LEVELS["info"])
         app.check_commands(app.tasks.values())
-        self._app = app
+        self._app, self._pid = app, os.getpid()
         self._request = Embed(
             "serve", None, str(app.state), url, settings_of(app), log.settings, True
         )
@@ -138,6 +138,8 @@ class EmbeddedApp:
         self._start(first=True)
 
     def stop(self, timeout: float) -> None:
+        if os.getpid() != self._pid:  # a forked child, on its way out through a `finally`
+            return
         if self._restart is not None:
             self._restart.kill()
         self._scheduler.stop(timeout, call_stop_hooks=True)
@@ -150,7 +152,7 @@ class EmbeddedApp:
         self._scheduler.start(lambda: list(self._app.tasks.values()), call_start_hooks=first)
 
     def _on_death(self, reason: str) -> None:
-        log.error(f"the app's runs are cancelled, since {reason}")
+        log.error(f"the app's runs are interrupted, since {reason}")
         self._restart = gevent.spawn(self._start_again)
 
     def _start_again(self) -> None:

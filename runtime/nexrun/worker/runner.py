@@ -226,7 +226,7 @@ class Runner:
             run.error = None if result is SUCCEEDED else error
             if result is SUCCEEDED and not run.started:
                 result = Result("skipped", "a filter called sys.exit()")
-            failed = attempted and result.outcome in ("failed", "timed_out") and not self._orphaned
+            failed = attempted and result.outcome in ("failed", "timed_out")
             if failed and (task.policy.retry or task.hooks.on_failure or task.hooks.after):
                 return False
         self._call_last_hooks(run, result)
@@ -249,6 +249,8 @@ class Runner:
         run.result, run.outcome, run.reason = result, result.outcome, result.reason
         hooks = run.task.hooks
         if not (run.started and (hooks.after or hooks.on_success or hooks.on_failure)):
+            return
+        if self._orphaned:  # it counts as interrupted, and may be tried again
             return
         if result is SUCCEEDED:
             self._page.succeeded[run.ticket] = IN_HOOKS
