@@ -65,3 +65,17 @@ def test_a_simulation_refuses_what_is_no_outcome_or_name():
             sim.runs(outcome="success")
         with pytest.raises(NexrunError, match=r"task's name.*Did you mean 'bare'"):
             sim.fake(bare)
+
+
+async def async_wrapper(run):
+    yield
+
+
+def wrapper_without_the_run():
+    yield
+
+
+@pytest.mark.parametrize("fn", [lambda run: None, async_wrapper, wrapper_without_the_run])
+def test_around_run_refuses_what_cannot_wrap_an_attempt(fn):
+    with pytest.raises(NexrunError, match="one parameter, the run, and a yield"):
+        App().around_run(fn)

@@ -1,7 +1,9 @@
 """What an app declares: its settings, tasks, commands and hooks."""
 
+import inspect
 import json
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from datetime import tzinfo
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
@@ -24,8 +26,10 @@ from nexrun.triggers.zones import parse_zone
 
 if TYPE_CHECKING:
     from nexrun.worker.event_hooks import Event
+    from nexrun.worker.run import Run
 
 F = TypeVar("F", bound=Callable[..., object])
+Wrapper = TypeVar("Wrapper", bound=Callable[["Run"], Iterator[object]])
 Definer = Callable[[Schedule], object]
 
 _SETTINGS = {"timezone", "alerts", "heartbeat", "cache_size", *Limits._fields}
@@ -79,6 +83,7 @@ class Registry:
         self.start_hooks: list[Callable[[], object]] = []
         self.stop_hooks: list[Callable[[], object]] = []
         self.event_hooks: list[Callable[[Event], object]] = []
+        self.run_wrappers: list[Callable[[Run], AbstractContextManager[object]]] = []
         self.sink: TaskSink | None = None
         self._declared: set[str] = set()
 
@@ -137,6 +142,17 @@ class Registry:
     def on_event(self, fn: F) -> F:
         """Call `fn(event)` for each event, in order, apart from the runs."""
         self.event_hooks.append(_hook(fn, 1, "@app.on_event"))
+        return fn
+
+    def around_run(self, fn: Wrapper) -> Wrapper:
+        """Wrap each attempt of a Python task in `fn(run)`, a generator that yields once."""
+        is_generator: bool = inspect.isgeneratorfunction(fn)
+        if not is_generator or signature_error(fn, 1):
+            raise NexrunError(
+                "@app.around_run takes a plain def with one parameter, the run, "
+                "and a yield where the attempt is to happen"
+            )
+        self.run_wrappers.append(contextmanager(fn))
         return fn
 
     def late_variables(self) -> list[str]:

@@ -8,6 +8,7 @@ import subprocess
 import threading
 
 import psutil
+import pytest
 import trustme
 
 from tests.harness import free_port, need, wait_for
@@ -263,3 +264,79 @@ def test_no_run_inherits_anything_from_the_greenlet_of_the_one_before(site):
     daemon = site.serve()
     daemon.wait_for_log("run finished", 30)
     assert not daemon.log(level="error")
+
+
+@pytest.mark.parametrize("where", ["", ".isolated()"], ids=["in the worker", "isolated"])
+def test_around_run_wraps_each_attempt_where_it_runs(site, where):
+    site.write(f"""
+        import asyncio, contextvars
+        span = contextvars.ContextVar("span")
+
+        @app.around_run
+        def outer(run):
+            span.set((os.getpid(), run.attempt))
+            try:
+                yield
+            except BaseException as error:
+                note(f"outer saw {{type(error).__name__}}", run.task)
+                raise
+            note("outer ended", run.task)
+
+        @app.around_run
+        def inner(run):
+            note(f"inner began {{span.get()[1]}}", run.task)
+            yield
+
+        async def flaky():
+            await asyncio.sleep(0.001)
+            assert span.get() == (os.getpid(), 2)
+
+        def spins():
+            while True:
+                pass
+
+        @app.schedule
+        def tasks(s):
+            s.call(flaky).yearly().retry(1, backoff=0){where}
+            s.call(spins).yearly(){where}
+            s.shell("true").yearly()
+    """)
+    site.serve()
+    site.run("schedule:run", "flaky"), site.run("schedule:run", "true")
+    attempts = ["inner began 1", "outer saw AssertionError", "inner began 2", "outer ended"]
+    assert site.notes("flaky") == attempts and site.notes("true") == []
+    by_hand = site.popen("schedule:run", "spins")
+    site.wait_for_notes(file="spins")
+    site.run("schedule:kill", "spins", code=None)
+    assert by_hand.wait(40) == 1 and site.notes("spins")[1:] == ["outer saw Cancelled"]
+
+
+def test_a_generator_function_in_disguise_fails_and_an_async_subcommand_runs(site):
+    site.write("""
+        def rows():
+            yield
+
+        async def async_rows():
+            yield
+
+        @app.command("db")
+        @click.group()
+        def db():
+            pass
+
+        @db.command()
+        async def seed():
+            print("seeded")
+
+        @app.schedule
+        def tasks(s):
+            with s.group().at_start():
+                s.call(lambda: rows()).name("plain")
+                s.call(lambda: async_rows()).name("async")
+                s.call(lambda: (n for n in [note("worked")])).name("expression")
+    """)
+    assert site.run("db", "seed").stdout == "seeded\n"
+    daemon = site.serve()
+    for task in ("plain", "async"):
+        assert "rows is a generator function" in daemon.finished(task)["reason"]
+    assert daemon.finished("expression")["outcome"] == "succeeded"

@@ -178,3 +178,20 @@ def test_child_processes_are_limited(site):
     site.serve()
     notes = site.wait_for_notes(12)
     assert max(notes[:n].count("+") - notes[:n].count("-") for n in range(12)) <= 2
+
+
+def test_shell_and_isolated_runs_are_told_which_run_they_are(site):
+    site.write("""
+        LINE = "echo $NEXRUN_TASK $NEXRUN_RUN_ID $NEXRUN_ATTEMPT $NEXRUN_SCHEDULED_FOR"
+        LINE += "; test $NEXRUN_ATTEMPT = 2"
+
+        @app.schedule
+        def tasks(s):
+            with s.group().yearly().timezone("Asia/Tokyo").retry(1, backoff=0):
+                s.shell(LINE).name("shell")
+                s.call(lambda: sys.exit(os.system(LINE))).name("isolated").isolated()
+    """)
+    site.serve()
+    for id, task in enumerate(("shell", "isolated"), 1):
+        lines = site.run("schedule:run", task, "--for", "2027-03-01 02:00").stdout.splitlines()
+        assert lines == [f"{task} {id} {n} 2027-03-01T02:00:00+09:00" for n in (1, 2)]

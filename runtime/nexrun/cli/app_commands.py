@@ -18,9 +18,15 @@ def app_command(context: CliContext, name: str) -> click.Command | None:
         return None
     if name in app.in_daemon:
         return _InDaemon(context, name, command)
+    _await_callbacks(command)
+    return command
+
+
+def _await_callbacks(command: click.Command) -> None:
     if command.callback is not None:
         command.callback = partial(_call, command.callback)
-    return command
+    for subcommand in command.commands.values() if isinstance(command, click.Group) else ():
+        _await_callbacks(subcommand)
 
 
 def _call(callback: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -34,7 +40,7 @@ class _InDaemon(click.Command):
 
     def __init__(self, context: CliContext, name: str, real: click.Command) -> None:
         super().__init__(name, help=real.help, short_help=real.short_help, hidden=real.hidden)
-        self._site, self._real = context, real
+        self._context, self._real = context, real
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         if "--help" in args:
@@ -44,7 +50,9 @@ class _InDaemon(click.Command):
 
     def invoke(self, ctx: click.Context) -> None:
         try:
-            sys.exit(ask(self._site.state, "command", timeout=None, argv=ctx.meta["nexrun.argv"]))
+            sys.exit(
+                ask(self._context.state, "command", timeout=None, argv=ctx.meta["nexrun.argv"])
+            )
         except KeyboardInterrupt:
             echo_err("\nThe command goes on in the daemon until it ends.")
             sys.exit(130)

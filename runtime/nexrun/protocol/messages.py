@@ -13,6 +13,7 @@ from nexrun.output import Excerpt
 from nexrun.system.logs import LogSettings
 from nexrun.tasks.spec import TaskSpec
 from nexrun.triggers.durations import format_duration
+from nexrun.triggers.zones import to_datetime
 
 Action = Literal["attach", "filters", "before", "attempt", "last hooks"]
 """`attach` calls nothing: it only ties a run to the task's hooks as they are now."""
@@ -44,6 +45,15 @@ class RunInfo(NamedTuple):
     slot: int
     zone: tzinfo
     attempt: int
+
+    def variables(self) -> dict[str, str]:
+        """What the process of a shell or isolated run is told."""
+        return {
+            "NEXRUN_TASK": self.task,
+            "NEXRUN_RUN_ID": str(self.id),
+            "NEXRUN_ATTEMPT": str(self.attempt),
+            "NEXRUN_SCHEDULED_FOR": to_datetime(self.slot, self.zone).isoformat(),
+        }
 
 
 class AppSettings(NamedTuple):

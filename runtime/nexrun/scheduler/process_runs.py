@@ -41,6 +41,7 @@ class ProcessRuns:
     ) -> Coroutine[Result]:
         clock, program, timeout = self._clock, run.spec.program, run.spec.policy.timeout
         deadline = clock.monotonic() + (timeout or inf)
+        variables = run.info().variables()
         exit_codes: list[int] = []
         reported: list[Result] = []  # by an isolated run itself
 
@@ -65,7 +66,7 @@ class ProcessRuns:
                     ours, theirs = socket_pair()
                     stack.callback((connection := BufferedConnection(ours)).close)
                     try:
-                        command = Shell((*worker_command("isolated"), str(theirs)))
+                        command = Shell((*worker_command("isolated"), str(theirs)), env=variables)
                         child = ChildProcess(command, environment, on_output, on_exit, [theirs])
                     finally:
                         os.close(theirs)
@@ -74,7 +75,8 @@ class ProcessRuns:
                     connection.send(self._request(run, program, environment, deadline))
                 else:
                     assert program is not None
-                    child = ChildProcess(program, environment, on_output, on_exit)
+                    command = program._replace(env={**variables, **program.env})
+                    child = ChildProcess(command, environment, on_output, on_exit)
             except CannotStart as error:
                 return Result("failed", str(error), "", _EXCEPTION, 127)
             except OSError as error:  # no descriptors left

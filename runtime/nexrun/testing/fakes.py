@@ -8,7 +8,7 @@ from greenlet import getcurrent, greenlet
 
 from nexrun.ledger.batch import WriteResult
 from nexrun.ledger.models import SCHEDULED, RunRecord, TaskState
-from nexrun.protocol.messages import Environment, ToScheduler
+from nexrun.protocol.messages import Environment, RunInfo, ToScheduler
 from nexrun.protocol.status_page import StatusPage
 from nexrun.registry import Registry
 from nexrun.scheduler.processes import CannotStart, run_to_end
@@ -101,6 +101,8 @@ class FakeRunner(Runner):
 
 
 def _run_shell(run: WorkerRun, program: Shell, environment: Environment) -> None:
+    info = RunInfo(run.id, run.name, run.slot, run.zone, run.attempt)
+    program = program._replace(env={**info.variables(), **program.env})
     try:
         code = run_to_end(
             program, environment, lambda text: run.own_output().printed("stdout", text)

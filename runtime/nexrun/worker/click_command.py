@@ -6,7 +6,6 @@ from inspect import isawaitable
 import click
 
 from nexrun import aio
-from nexrun.tasks.work import Call, Command, Work
 
 
 def invoke(commands: Mapping[str, click.Command], argv: Sequence[str]) -> None:
@@ -18,10 +17,3 @@ def invoke(commands: Mapping[str, click.Command], argv: Sequence[str]) -> None:
                 aio.wait(result)
     except click.exceptions.Exit as done:
         raise SystemExit(done.exit_code) from None
-
-
-def as_call(work: Work, commands: Mapping[str, click.Command]) -> Call:
-    if isinstance(work, Command):
-        return Call(invoke, (commands, work.argv), {})
-    assert isinstance(work, Call)
-    return work

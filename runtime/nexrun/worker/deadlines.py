@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from inspect import isawaitable
 from math import inf
+from types import AsyncGeneratorType, GeneratorType
 from typing import Any, NoReturn
 
 import gevent
@@ -143,8 +144,8 @@ def call_in_scope(
     pid = os.getpid()
     try:
         result = fn(*args, **kwargs) if kwargs else fn(*args)
-        if result is not None and isawaitable(result):
-            result = aio.wait(result)
+        if result is not None:
+            result = completed(result)
     except BaseException as error:
         if os.getpid() != pid:
             _exit_forked_child(error)
@@ -157,6 +158,16 @@ def call_in_scope(
         raise overruled
     run.scope = None
     return result
+
+
+def completed(result: Any) -> Any:
+    """Await what a call returned, if need be. A lambda or decorator may have hidden its kind."""
+    if isinstance(result, GeneratorType | AsyncGeneratorType) and result.__name__ != "<genexpr>":
+        raise TypeError(
+            f"{result.__qualname__} is a generator function, so its body never ran; "
+            "remove its yield, or loop over it"
+        )
+    return aio.wait(result) if isawaitable(result) else result
 
 
 def _exit_forked_child(error: BaseException) -> NoReturn:

@@ -11,6 +11,7 @@ import gevent
 
 from nexrun import aio
 from nexrun.system.tracebacks import PACKAGE
+from nexrun.worker.attempt import call_wrapped
 from nexrun.worker.click_command import invoke
 from nexrun.worker.deadlines import call_in_scope
 from nexrun.worker.run import call_in_child
@@ -28,7 +29,10 @@ _UNSAFE_IF_INNERMOST = _UNSAFE_PATHS + tuple(
     _STDLIB + name for name in ("contextlib.py", "asyncio", "concurrent", "weakref.py")
 )
 # Where nexrun calls users' code.
-_ENTRIES = {call_in_scope.__code__, invoke.__code__, call_in_child.__code__, aio.ENTRY}
+_ENTRIES = {
+    aio.ENTRY,
+    *(fn.__code__ for fn in (call_in_scope, call_wrapped, invoke, call_in_child)),
+}
 
 
 def is_safe(frame: FrameType, insist: bool) -> bool:

@@ -21,7 +21,7 @@ from nexrun.tasks.work import Work
 from nexrun.timers.clock import Clock
 from nexrun.timers.real import real_clock
 from nexrun.worker import capture
-from nexrun.worker.click_command import as_call
+from nexrun.worker.attempt import call_for
 from nexrun.worker.deadlines import Cancelled, DeadlineExceeded, call_in_scope
 from nexrun.worker.interrupt import raise_in
 from nexrun.worker.loader import LoadFailed, load
@@ -68,10 +68,10 @@ def main(fd: int) -> None:
 
 def _attempt(request: RunIsolated, owner: _Owner) -> None:
     app = load(locate(request.app) if request.app else None, StateFolder(request.state_dir))
-    fn, args, kwargs = as_call(_work(request, app), app.commands)
     info, main_greenlet = request.run, gevent.getcurrent()
     run = RunContext(owner, info.task, info.zone, info.id, info.slot)
     run.attempt = info.attempt
+    fn, args, kwargs = call_for(app, run, _work(request, app))
     active_run.set(run)
     capture.route_logging()
 

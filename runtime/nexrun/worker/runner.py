@@ -24,7 +24,7 @@ from nexrun.tasks.task import LAST_HOOKS, Hook, Task
 from nexrun.tasks.work import Shell
 from nexrun.timers.clock import Clock, Waiter
 from nexrun.timers.user_timers import name_of
-from nexrun.worker.click_command import as_call
+from nexrun.worker.attempt import call_for
 from nexrun.worker.deadlines import call_in_scope, cancel
 from nexrun.worker.environment import SharedEnvironment
 from nexrun.worker.event_hooks import EventHooks
@@ -134,7 +134,7 @@ class Runner:
         return not (task.policy.isolated or isinstance(task.work, Shell))
 
     def attempt(self, run: WorkerRun) -> None:
-        fn, args, kwargs = as_call(run.task.work, self._app.commands)
+        fn, args, kwargs = call_for(self._app, run, run.task.work)
         call_in_scope(run, run.task.policy.timeout, fn, args, kwargs)
 
     def call_hook(self, run: WorkerRun, hook: Hook) -> Any:
