@@ -7,6 +7,7 @@ sender turns users' subclasses into their plain bases, and the receiver refuses 
 import pickle
 import struct
 from datetime import date, datetime, timedelta, timezone
+from functools import cache
 from importlib import import_module
 from io import BytesIO
 from typing import Any
@@ -62,15 +63,19 @@ def _zone_by_name(zone: ZoneInfo) -> Any:
     return parse_zone, (zone.key,)
 
 
+@cache
+def _find_class(module: str, name: str) -> Any:
+    if module in _VALUE_MODULES:
+        found = vars(import_module(module)).get(name)
+        if isinstance(found, type) and found.__module__ == module:
+            return found
+    elif (module, name) in _MAKERS:
+        return _MAKERS[module, name]
+    raise pickle.UnpicklingError(f"{module}.{name} is not plain data")
+
+
 class _Unpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        if module in _VALUE_MODULES:
-            found = vars(import_module(module)).get(name)
-            if isinstance(found, type) and found.__module__ == module:
-                return found
-        elif (module, name) in _MAKERS:
-            return _MAKERS[module, name]
-        raise pickle.UnpicklingError(f"{module}.{name} is not plain data")
+    find_class = staticmethod(_find_class)
 
 
 def encode(message: Message) -> bytes:

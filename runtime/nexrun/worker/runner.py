@@ -33,7 +33,7 @@ from nexrun.worker.run import RunContext, active_run
 from nexrun.worker.watchdog import Watchdog
 
 _SEND_OUTPUT_SECONDS = 0.25
-_REPORT_EVERY_STEPS = 128
+_REPORT_EVERY_STEPS, _REPORT_GAP_SECONDS = 128, 0.002
 
 
 class WorkerRun(RunContext):
@@ -64,7 +64,7 @@ class Runner:
         self._app = app
         self._send = send
         self._page = page
-        self._steps_reached = 0
+        self._steps_reached, self._next_report_at = 0, 0.0
         self._succeeded: list[int] = []
         self._returned: list[int] = []
         self._report_due = self._orphaned = False
@@ -288,13 +288,18 @@ class Runner:
             self._report_soon()
 
     def _report_soon(self) -> None:
+        """Runs that end one by one share a message, since each wakes the scheduler."""
         self._report_due = True
-        self.clock.soon(self._report)
+        if self.watchdog is not None and self.clock.monotonic() < self._next_report_at:
+            self.clock.call_at(self._next_report_at, self._report)
+        else:
+            self.clock.soon(self._report)
 
     def _report(self) -> None:
         if self._report_due:
             progress = Progress(self._steps_reached, self._succeeded, self._returned)
             self._report_due, self._succeeded, self._returned = False, [], []
+            self._next_report_at = self.clock.monotonic() + _REPORT_GAP_SECONDS
             self._send(progress)
 
     def _take_output(self, run: WorkerRun) -> Excerpt | None:
