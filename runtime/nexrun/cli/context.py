@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING
 
 from nexrun.app_location import DEFAULT, AppLocation, locate, require, state_of
 from nexrun.cli.display import echo_err, stdout_to_stderr
-from nexrun.daemon.options import LEDGER_URL
 from nexrun.errors import NexrunError
-from nexrun.system.state import StateFolder
+from nexrun.system.state import LEDGER_URL, StateFolder
 
 if TYPE_CHECKING:
     from nexrun.ledger.database import Database

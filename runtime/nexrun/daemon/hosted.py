@@ -7,7 +7,7 @@ import gevent
 from gevent.event import Event
 
 from nexrun.daemon.control import ControlServer
-from nexrun.daemon.options import LEDGER_URL, claim_folder
+from nexrun.daemon.options import claim_folder
 from nexrun.daemon.runtime import Runtime, preload
 from nexrun.errors import NexrunError
 from nexrun.protocol import messages
@@ -18,7 +18,7 @@ from nexrun.scheduler.worker_handle import WorkerHandle
 from nexrun.system import ipc, libc
 from nexrun.system.logs import log
 from nexrun.system.spawn import kill_children
-from nexrun.system.state import StateFolder
+from nexrun.system.state import LEDGER_URL, StateFolder
 from nexrun.timers.real import real_clock
 
 _CLEAN_UP_SECONDS = 6.0  # for a cancelled run to be abandoned, if it must

@@ -11,8 +11,6 @@ from nexrun.system.state import StateFolder
 from nexrun.text import quoted
 from nexrun.triggers.durations import parse_timeout
 
-LEDGER_URL = "ledger-url"
-"""The file from which one-off commands learn which ledger the daemon uses."""
 STOP_MARGIN_SECONDS = 25.0
 """Beyond the stop timeout: time for clean-up and `on_stop`. Then the worker is killed."""
 

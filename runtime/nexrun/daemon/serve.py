@@ -12,7 +12,7 @@ import gevent
 from gevent.event import AsyncResult, Event
 
 from nexrun.daemon.autoreload import FileWatcher
-from nexrun.daemon.options import LEDGER_URL, STOP_MARGIN_SECONDS, Options, claim_folder
+from nexrun.daemon.options import STOP_MARGIN_SECONDS, Options, claim_folder
 from nexrun.daemon.sockets import listen_for_http
 from nexrun.daemon.systemd import Systemd
 from nexrun.daemon.worker_process import WorkerProcess
@@ -23,7 +23,7 @@ from nexrun.system import ipc, libc
 from nexrun.system.background_writer import BackgroundWriter
 from nexrun.system.logs import log
 from nexrun.system.spawn import Child, kill_children, start_worker
-from nexrun.system.state import StateFolder
+from nexrun.system.state import LEDGER_URL, StateFolder
 from nexrun.text import join_words, plural
 from nexrun.timers.real import real_clock
 from nexrun.triggers.durations import format_duration

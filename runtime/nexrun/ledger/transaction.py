@@ -1,11 +1,14 @@
 """One writing transaction, and what its steps share."""
 
 from collections import Counter
+from typing import TYPE_CHECKING
 
 from nexrun.ledger.database import Database
 from nexrun.ledger.models import HEALTH, MANUAL, SCHEDULED, HealthChange, Node, RunRecord, Span
 from nexrun.ledger.schema import NEWEST_FIRST, known_format
-from nexrun.triggers.trigger import Trigger
+
+if TYPE_CHECKING:  # commands that only read the ledger need no triggers
+    from nexrun.triggers.trigger import Trigger
 
 
 class WriteTransaction:

@@ -39,6 +39,10 @@ def boot_id() -> str:
     return ""
 
 
+LEDGER_URL = "ledger-url"
+"""The file from which one-off commands learn which ledger the daemon uses."""
+
+
 class StateFolder:
     chosen: "StateFolder | None" = None
 
