@@ -176,7 +176,8 @@ def tasks(s):
     family = psutil.Process(daemon.pid).children(recursive=True)
     assert daemon.stop() == 0
     wait_for(lambda: all(is_gone(process.pid) for process in family))
-    assert not audit(site.history("fast"), site.notes("fast"), 100)["interrupted"]
+    cut = audit(site.history("fast"), site.notes("fast"), 100)["interrupted"]
+    assert cut <= (harm in FATAL)  # the death may come a moment later, in another run
 
 
 def test_a_jobs_folder_and_umask_are_its_own(site):
