@@ -134,6 +134,23 @@ def test_an_embedded_app_is_never_killed_for_a_hold(site, embed):
     assert program.wait(40) == 0
 
 
+def test_a_forked_child_cannot_write_the_status_page():
+    source = """if True:
+        import os
+        from nexrun.protocol.status_page import HOLDER, StatusPage
+        from nexrun.system.spawn import memory_file
+
+        page = StatusPage(memory_file())
+        page.numbers[HOLDER], page.marks[1] = 7, page.armed
+        if not os.fork():
+            page.numbers[HOLDER] = 8
+            page.take_mark(1)
+            os._exit(0)
+        print(os.wait()[1], page.numbers[HOLDER], page.take_mark(1))
+    """
+    assert subprocess.check_output([sys.executable, "-c", source]) == b"0 7.0 True\n"
+
+
 def test_a_worker_of_another_version_is_refused(site, tmp_path):
     site.env["PYTHONPATH"] = str(tmp_path)
     site.write('app.schedule(lambda s: s.call(note, "").every("50ms"))')

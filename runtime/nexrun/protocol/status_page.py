@@ -8,8 +8,9 @@ atomically, owns that step: the worker to call the app's code, or the scheduler 
 import mmap
 import os
 from collections.abc import Callable
+from weakref import WeakSet
 
-from nexrun.system.libc import SpinLocks
+from nexrun.system.libc import SpinLocks, unshare
 
 # Places in `numbers`. Moments are those of `time.monotonic`. Tickets count from 1.
 HELD_SINCE = 0  # when the running code got the loop; 0 while the hub has it
@@ -40,6 +41,7 @@ class StatusPage:
             os.ftruncate(fd, _SIZE)
             self._memory = mmap.mmap(fd, _SIZE)
             os.close(fd)
+            _shared.add(self._memory)
         view = memoryview(self._memory)
         self.numbers = view[:_REASON].cast("d")
         self.started = view[_STARTED:_SUCCEEDED].cast("d")
@@ -65,3 +67,13 @@ class StatusPage:
     def _take_in_process(self, ticket: int) -> bool:
         armed, self.marks[ticket] = self.marks[ticket], 0
         return bool(armed)
+
+
+def _unshare_in_child() -> None:
+    """A process that the app forks has the worker's code too, and must not speak for it."""
+    while _shared:
+        unshare(_shared.pop())
+
+
+_shared: WeakSet[mmap.mmap] = WeakSet()
+os.register_at_fork(after_in_child=_unshare_in_child)

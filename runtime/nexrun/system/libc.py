@@ -1,6 +1,7 @@
 """The Linux calls that Python 3.11 lacks."""
 
 import ctypes
+import mmap
 import os
 import signal
 import time
@@ -10,6 +11,7 @@ _libc = ctypes.PyDLL(None, use_errno=True)
 _Timespecs = ctypes.c_long * 4  # an interval, then a first expiry
 _ABSOLUTE = _PROCESS_SHARED = 1
 _PR_SET_CHILD_SUBREAPER = 36
+_MAP_FIXED = 0x10
 
 
 class _SignalEvent(ctypes.Structure):
@@ -70,6 +72,13 @@ class SpinLocks:
 
     def try_lock(self, index: int) -> bool:
         return not self._try(ctypes.byref(self._first, 4 * index))
+
+
+def unshare(memory: mmap.mmap) -> None:
+    """Put private zeroes in the place of shared memory. Views of it stay valid."""
+    start, size = ctypes.byref(ctypes.c_char.from_buffer(memory)), ctypes.c_size_t(len(memory))
+    flags = _MAP_FIXED | mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+    _libc.mmap(start, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, -1, ctypes.c_long(0))
 
 
 def trim_heap() -> None:
