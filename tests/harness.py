@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 ROOT = Path(__file__).parent.parent
-WAIT_SECONDS = int(os.environ.get("WAIT", 40))
+WAIT_SECONDS = 40
 NEXRUN = [sys.executable, "-P", "-m", "nexrun"]
 WITH_SETUP = (
     "from gevent import monkey; monkey.patch_all()\n{}\nimport nexrun.__main__ as m; m.main()"

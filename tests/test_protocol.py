@@ -10,10 +10,10 @@ import pytest
 
 from nexrun import App
 from nexrun.protocol import codec
-from nexrun.protocol.channel import Connection, socket_pair
+from nexrun.protocol.channel import Connection
 from nexrun.protocol.messages import KINDS, AddTasks, Answer, Write
 from nexrun.protocol.status_page import StatusPage
-from nexrun.system.spawn import memory_file
+from nexrun.system.spawn import memory_file, socket_pair
 from nexrun.tasks.spec import program_of, specs_of
 
 

@@ -26,9 +26,9 @@ _MAX_CANCELLATIONS = 2
 _abandoned: list[object] = []
 
 
-def call(fn: Callable[..., Any], *args: Any) -> Any:
+def call(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call `fn`, and await it if it is `async def`."""
-    result = fn(*args)
+    result = fn(*args, **kwargs)
     return wait(result) if isawaitable(result) else result
 
 

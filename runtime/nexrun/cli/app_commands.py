@@ -1,9 +1,7 @@
 """The app's own commands: each runs in this process, or in the daemon if it says so."""
 
 import sys
-from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import click
 
@@ -23,16 +21,12 @@ def app_command(context: CliContext, name: str) -> click.Command | None:
 
 
 def _await_callbacks(command: click.Command) -> None:
-    if command.callback is not None:
-        command.callback = partial(_call, command.callback)
-    for subcommand in command.commands.values() if isinstance(command, click.Group) else ():
-        _await_callbacks(subcommand)
-
-
-def _call(callback: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     from nexrun import aio
 
-    return aio.call(partial(callback, *args, **kwargs))
+    if command.callback is not None:
+        command.callback = partial(aio.call, command.callback)
+    for subcommand in command.commands.values() if isinstance(command, click.Group) else ():
+        _await_callbacks(subcommand)
 
 
 class _InDaemon(click.Command):

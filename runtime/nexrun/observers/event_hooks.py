@@ -2,12 +2,10 @@
 
 from collections import deque
 
-from nexrun.protocol.messages import Notify
+from nexrun.protocol.messages import MAX_QUEUED_EVENTS, Notify
 from nexrun.scheduler.dispatcher import Dispatcher
 from nexrun.scheduler.events import Event, Events
 from nexrun.system.logs import log
-
-_MAX_QUEUED = 50_000
 
 
 class EventForwarder:
@@ -15,7 +13,7 @@ class EventForwarder:
 
     def __init__(self, events: Events, dispatcher: Dispatcher) -> None:
         self._events, self._dispatcher = events, dispatcher
-        self._queue: deque[Notify] = deque(maxlen=_MAX_QUEUED)
+        self._queue: deque[Notify] = deque(maxlen=MAX_QUEUED_EVENTS)
         self._listening = self._overflowed = False
         dispatcher.on_available.append(self._send_queued)
 
@@ -26,7 +24,7 @@ class EventForwarder:
             self._events.listen(self._forward)
 
     def _forward(self, event: Event) -> None:
-        if len(self._queue) == _MAX_QUEUED and not self._overflowed:
+        if len(self._queue) == MAX_QUEUED_EVENTS and not self._overflowed:
             self._overflowed = True
             log.warning("the worker takes no events: the oldest are dropped")
         info, result = (event.run.info(), event.run.result) if event.run else (None, None)

@@ -33,7 +33,7 @@ from nexrun.version import __version__
 T = TypeVar("T")
 Send = Callable[[str, str], object]
 
-HELD_SECONDS = 1.0
+_NOTABLE_HOLD_SECONDS = 1.0
 """A shorter hold is not worth an operator's notice."""
 _LEDGER_TIMEOUT_SECONDS = 1.5
 _YIELD_EVERY_SECONDS = 0.003
@@ -69,7 +69,7 @@ class DaemonAPI:
     def held_worker(self) -> WorkerHandle | None:
         """The worker that should take new runs, if it is held."""
         worker = self._dispatcher.current
-        return worker if worker and worker.held_seconds() >= HELD_SECONDS else None
+        return worker if worker and worker.held_seconds() >= _NOTABLE_HOLD_SECONDS else None
 
     def probe_worker(self, timeout: float) -> None:
         """Bring what is known of the worker up to date, unless it has been held for that long."""
@@ -106,7 +106,7 @@ class DaemonAPI:
         scheduler, writer, worker = self.scheduler, self._writer, self._dispatcher.current
         troubles: dict[str, str] = {}
         paused, daemons, error = list(writer.pauses), [writer.me], writer.error
-        self.probe_worker(HELD_SECONDS)
+        self.probe_worker(_NOTABLE_HOLD_SECONDS)
         try:
             if error is None:
                 with Timeout(_LEDGER_TIMEOUT_SECONDS, LedgerError("it does not answer")):
@@ -144,7 +144,7 @@ class DaemonAPI:
         """Each worker that is held, those that have been replaced for it too."""
         found = []
         for worker in self._dispatcher.workers:
-            if (seconds := worker.held_seconds()) >= HELD_SECONDS:
+            if (seconds := worker.held_seconds()) >= _NOTABLE_HOLD_SECONDS:
                 run = worker.holder()
                 holder = {"run": run and run.id, "task": run and run.spec.name}
                 found.append({"worker_pid": worker.pid, "seconds": round(seconds, 1), **holder})
@@ -176,7 +176,7 @@ class DaemonAPI:
         }
 
     def timers(self) -> Json:
-        found: Json = self._responsive_worker().request("timers", HELD_SECONDS + 1)
+        found: Json = self._responsive_worker().request("timers", _NOTABLE_HOLD_SECONDS + 1)
         return found
 
     def name(self, given: str) -> str:
@@ -301,7 +301,7 @@ class DaemonAPI:
         if hold := self.describe_hold():
             problems.append(hold)
         for old in self._dispatcher.workers:
-            if old is not self._dispatcher.current and old.held_seconds() >= HELD_SECONDS:
+            if old is not self._dispatcher.current and old.held_seconds() >= _NOTABLE_HOLD_SECONDS:
                 holder = old.holder()
                 if stuck := sum(run not in (None, holder) for run in old.runs.values()):
                     where = f"an earlier worker, which is held by {old.describe_holder()}"

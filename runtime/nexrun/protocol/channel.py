@@ -153,11 +153,6 @@ class BufferedConnection(Connection):
             self._writable.start(self._write)
 
 
-def socket_pair() -> tuple[int, int]:
-    ours, theirs = socket.socketpair()
-    return ours.detach(), theirs.detach()
-
-
 def _close_in_child() -> None:
     """A process that a job forks must not speak for the worker, nor keep its channel open."""
     for connection in list(_open):

@@ -12,6 +12,7 @@ from nexrun.config import Limits
 from nexrun.output import Excerpt
 from nexrun.system.logs import LogSettings
 from nexrun.tasks.spec import TaskSpec
+from nexrun.tasks.work import Shell
 from nexrun.triggers.durations import format_duration
 from nexrun.triggers.zones import to_datetime
 
@@ -54,6 +55,9 @@ class RunInfo(NamedTuple):
             "NEXRUN_ATTEMPT": str(self.attempt),
             "NEXRUN_SCHEDULED_FOR": to_datetime(self.slot, self.zone).isoformat(),
         }
+
+    def told_to(self, program: Shell) -> Shell:
+        return program._replace(env={**self.variables(), **program.env})
 
 
 class AppSettings(NamedTuple):
@@ -119,6 +123,10 @@ class Detach(NamedTuple):
     """No further step will come for this run."""
 
     ticket: int
+
+
+MAX_QUEUED_EVENTS = 50_000
+"""On either side, for a worker or a hook that does not take them."""
 
 
 class Notify(NamedTuple):

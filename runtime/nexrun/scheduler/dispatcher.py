@@ -42,6 +42,7 @@ class Dispatcher:
         events: Events,
         tasks: Mapping[str, TaskState],
         resume: Callable[[Run], object],
+        wake: Callable[[Run], object],
         on_room: Callable[[], object],
     ) -> None:
         self.workers: list[WorkerHandle] = []
@@ -55,7 +56,7 @@ class Dispatcher:
         self._clock = clock
         self._events = events
         self._tasks = tasks
-        self._resume = resume
+        self._resume, self._wake = resume, wake  # at once, and after what else is ready
         self._on_room = on_room
         self._parked: dict[Run, float] = {}  # runs that wait for a worker, and since when
         self._long_holds: set[WorkerHandle] = set()
@@ -184,9 +185,6 @@ class Dispatcher:
             return False
         run.action = None
         return True
-
-    def _wake(self, run: Run) -> None:
-        self._clock.soon(self._resume, run)
 
     def _reply(self, run: Run, reply: StepDone | None) -> None:
         run.action, run.reply = None, reply

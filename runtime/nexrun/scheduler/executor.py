@@ -59,7 +59,7 @@ class Executor:
         """That of the newest worker, which outlasts it."""
         self.admission = Admission(clock, writer, host, lease, limits, self._wake, self.kill)
         self.dispatcher = Dispatcher(
-            clock, events, tasks, self._resume, lambda: self.queue.advance()
+            clock, events, tasks, self._resume, self._wake, lambda: self.queue.advance()
         )
         self.queue = RunQueue(clock, self.admission, self.dispatcher, self._begin)
         self._processes = ProcessRuns(clock, app, state_dir, self._wake)

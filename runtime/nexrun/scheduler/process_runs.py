@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from math import inf
 
 from nexrun.output import RunOutput
-from nexrun.protocol.channel import BufferedConnection, socket_pair
+from nexrun.protocol.channel import BufferedConnection
 from nexrun.protocol.messages import (
     SUCCEEDED,
     Environment,
@@ -20,7 +20,7 @@ from nexrun.protocol.messages import (
 from nexrun.scheduler.processes import CannotStart, ChildProcess
 from nexrun.scheduler.run import Coroutine, Run
 from nexrun.system.logs import log
-from nexrun.system.spawn import exit_text, worker_command
+from nexrun.system.spawn import exit_text, socket_pair, worker_command
 from nexrun.tasks.spec import Isolated
 from nexrun.tasks.work import Shell
 from nexrun.timers.clock import Clock
@@ -41,7 +41,8 @@ class ProcessRuns:
     ) -> Coroutine[Result]:
         clock, program, timeout = self._clock, run.spec.program, run.spec.policy.timeout
         deadline = clock.monotonic() + (timeout or inf)
-        variables = run.info().variables()
+        info = run.info()
+        variables = info.variables()
         exit_codes: list[int] = []
         reported: list[Result] = []  # by an isolated run itself
 
@@ -66,7 +67,9 @@ class ProcessRuns:
                     ours, theirs = socket_pair()
                     stack.callback((connection := BufferedConnection(ours)).close)
                     try:
-                        command = Shell((*worker_command("isolated"), str(theirs)), env=variables)
+                        command = Shell(
+                            (*worker_command("isolated"), str(theirs)), env=info.variables()
+                        )
                         child = ChildProcess(command, environment, on_output, on_exit, [theirs])
                     finally:
                         os.close(theirs)
@@ -75,7 +78,7 @@ class ProcessRuns:
                     connection.send(self._request(run, program, environment, deadline))
                 else:
                     assert program is not None
-                    command = program._replace(env={**variables, **program.env})
+                    command = info.told_to(program)
                     child = ChildProcess(command, environment, on_output, on_exit)
             except CannotStart as error:
                 return Result("failed", str(error), "", _EXCEPTION, 127)

@@ -79,15 +79,21 @@ class Child(NamedTuple):
 
 def start_child(argv: Sequence[str], more_fds: Sequence[int] = (), **options: Any) -> Child:
     """Its descriptors are added to `argv`. It needs no gevent, so `serve` can call it first."""
+    (ours, theirs), page_fd = socket_pair(), memory_file()
+    fds = [theirs, page_fd, *more_fds]
+    try:
+        return Child(ProcessGroup((*argv, *map(str, fds)), pass_fds=fds, **options), ours, page_fd)
+    except BaseException:
+        os.close(ours)
+        os.close(page_fd)
+        raise
+    finally:
+        os.close(theirs)
+
+
+def socket_pair() -> tuple[int, int]:
     ours, theirs = socket.socketpair()
-    with ours, theirs:
-        fds = [theirs.fileno(), page_fd := memory_file(), *more_fds]
-        try:
-            group = ProcessGroup((*argv, *map(str, fds)), pass_fds=fds, **options)
-        except BaseException:
-            os.close(page_fd)
-            raise
-        return Child(group, ours.detach(), page_fd)
+    return ours.detach(), theirs.detach()
 
 
 def worker_command(role: str) -> tuple[str, ...]:

@@ -101,8 +101,7 @@ class FakeRunner(Runner):
 
 
 def _run_shell(run: WorkerRun, program: Shell, environment: Environment) -> None:
-    info = RunInfo(run.id, run.name, run.slot, run.zone, run.attempt)
-    program = program._replace(env={**info.variables(), **program.env})
+    program = RunInfo(run.id, run.name, run.slot, run.zone, run.attempt).told_to(program)
     try:
         code = run_to_end(
             program, environment, lambda text: run.own_output().printed("stdout", text)

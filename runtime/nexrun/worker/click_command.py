@@ -1,7 +1,6 @@
 """Running one of the app's click commands inside this process."""
 
 from collections.abc import Mapping, Sequence
-from inspect import isawaitable
 
 import click
 
@@ -13,7 +12,6 @@ def invoke(commands: Mapping[str, click.Command], argv: Sequence[str]) -> None:
     command = commands[argv[0]]
     try:
         with command.make_context(f"nexrun {argv[0]}", list(argv[1:])) as context:
-            if isawaitable(result := command.invoke(context)):
-                aio.wait(result)
+            aio.call(command.invoke, context)
     except click.exceptions.Exit as done:
         raise SystemExit(done.exit_code) from None

@@ -6,13 +6,12 @@ from typing import NamedTuple
 
 from nexrun import aio
 from nexrun.delivery_queue import DeliveryQueue
-from nexrun.protocol.messages import Notify
+from nexrun.protocol.messages import MAX_QUEUED_EVENTS, Notify
 from nexrun.registry import Registry
 from nexrun.timers.user_timers import name_of
 from nexrun.worker.outcome import error_for
 from nexrun.worker.run import Run, RunContext, RunOwner
 
-MAX_QUEUED = 50_000
 _KEEP_ERROR_SECONDS = 5.0
 
 
@@ -42,7 +41,7 @@ class EventHooks:
         for hook in self._app.event_hooks:
             if hook not in self._queues:
                 what = f"the event hook {name_of(hook)}"
-                self._queues[hook] = DeliveryQueue(what, partial(aio.call, hook), MAX_QUEUED)
+                self._queues[hook] = DeliveryQueue(what, partial(aio.call, hook), MAX_QUEUED_EVENTS)
             self._queues[hook].send(event)
 
     def _run_of(self, message: Notify) -> Run | None:

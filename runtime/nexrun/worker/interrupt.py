@@ -12,9 +12,7 @@ import gevent
 from nexrun import aio
 from nexrun.system.tracebacks import PACKAGE
 from nexrun.worker.attempt import call_wrapped
-from nexrun.worker.click_command import invoke
 from nexrun.worker.deadlines import call_in_scope
-from nexrun.worker.run import call_in_child
 
 _STDLIB = sysconfig.get_path("stdlib") + os.sep
 # Raising anywhere under these can leave one of their locks held.
@@ -31,7 +29,7 @@ _UNSAFE_IF_INNERMOST = _UNSAFE_PATHS + tuple(
 # Where nexrun calls users' code.
 _ENTRIES = {
     aio.ENTRY,
-    *(fn.__code__ for fn in (call_in_scope, call_wrapped, invoke, call_in_child)),
+    *(fn.__code__ for fn in (call_in_scope, call_wrapped, aio.call)),
 }
 
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from contextvars import ContextVar, copy_context
 from datetime import datetime, tzinfo
-from inspect import isawaitable
 from math import inf
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -167,7 +166,6 @@ def current_run() -> Run:
 
 def call_in_child(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     try:
-        result = fn(*args, **kwargs)
-        return aio.wait(result) if isawaitable(result) else result
+        return aio.call(fn, *args, **kwargs)
     except SystemExit:  # gevent would end the whole of a program that embeds the app
         return None
