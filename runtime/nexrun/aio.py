@@ -8,7 +8,7 @@ from functools import cache
 from inspect import isawaitable
 from typing import TYPE_CHECKING, Any
 
-from greenlet import greenlet, settrace
+from greenlet import getcurrent, greenlet, settrace
 
 from nexrun.system.logs import log
 from nexrun.system.tracebacks import stack_text
@@ -22,8 +22,23 @@ runner: greenlet | None = None
 step_hooks: list[Callable[[], object]] = []
 """Called in a coroutine's context before each of its steps."""
 
+poll_hooks: list[Callable[[], object]] = []
+"""Called whenever the loop has gone through all that was ready."""
+polling = False
+"""If its greenlet waits and this is false, a coroutine has made a blocking call."""
+waiting: set[greenlet] = set()
+"""The greenlets that are in `wait`."""
+wrappers: list[Callable[[Awaitable[Any]], Awaitable[Any]]] = []
+abandoned: list[object] = []
+
 _MAX_CANCELLATIONS = 2
-_abandoned: list[object] = []
+_plain = False
+
+
+def use_plain_asyncio() -> None:
+    """For a process that gevent has not patched: each wait is an `asyncio.run`."""
+    global _plain
+    _plain = True
 
 
 def call(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -34,6 +49,24 @@ def call(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
 def wait(awaitable: Awaitable[Any]) -> Any:
     """Await it in the caller's context. What is thrown into the caller cancels it first."""
+    if _plain:
+        import asyncio
+
+        return asyncio.run(_awaited(awaitable))
+    for wrapper in wrappers:
+        awaitable = wrapper(awaitable)
+    waiting.add(me := getcurrent())
+    try:
+        return _wait_in_shared_loop(awaitable)
+    finally:
+        waiting.discard(me)
+
+
+async def _awaited(awaitable: Awaitable[Any]) -> Any:
+    return await awaitable
+
+
+def _wait_in_shared_loop(awaitable: Awaitable[Any]) -> Any:
     from gevent.event import Event
 
     loop, steps, done = _loop(), _Steps(awaitable), Event()
@@ -74,7 +107,7 @@ class _Steps(Coroutine[Any, Any, Any]):
         self.taken = 0
 
     def abandon(self) -> None:
-        _abandoned.append(self._steps)
+        abandoned.append(self._steps)
         self._steps = None
 
     def send(self, value: Any) -> Any:
@@ -116,9 +149,16 @@ def _loop() -> "asyncio.AbstractEventLoop":
 
     class Selector(GeventSelector):
         def select(self, timeout: float | None = None) -> Any:
-            if timeout == 0:
-                gevent.sleep(0)  # a loop that is always ready must not starve the hub
-            return super().select(timeout)
+            global polling
+            for hook in poll_hooks:
+                hook()
+            polling = True
+            try:
+                if timeout == 0:
+                    gevent.sleep(0)  # a loop that is always ready must not starve the hub
+                return super().select(timeout)
+            finally:
+                polling = False
 
     def run() -> None:
         while True:

@@ -79,6 +79,12 @@ class Cache:
         self._run("DELETE FROM entries")
         return int(self._run("SELECT changes()")[0][0])
 
+    def close(self) -> None:
+        """The next use opens it again."""
+        if self._open is not None:
+            self._open[1].close()
+            self._open = None
+
     def _make_room(self) -> None:
         self._run("DELETE FROM entries WHERE expires <= ?", self.now())
         pages = "pragma_page_count, pragma_freelist_count, pragma_page_size"

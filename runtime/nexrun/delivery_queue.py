@@ -8,7 +8,6 @@ from typing import Generic, TypeVar
 import gevent
 
 from nexrun.system.logs import log
-from nexrun.system.tracebacks import full_text
 
 T = TypeVar("T")
 
@@ -45,7 +44,7 @@ class DeliveryQueue(Generic[T]):
             try:
                 self._deliver(self.queue.popleft())
             except BaseException as error:
-                log.error(f"{self._what} failed", exception=full_text(error))
+                log.app_error(f"{self._what} failed", error)
             if self.queue and time.monotonic() > yield_at:
                 gevent.sleep(1e-6)  # unlike 0, this lets timers and sockets have a turn
                 yield_at = time.monotonic() + _YIELD_EVERY_SECONDS

@@ -104,6 +104,7 @@ import signal, subprocess
 def parent():
     note(os.getpid())
     note(subprocess.Popen(["sleep", "600"]).pid)
+    note(subprocess.Popen(["sleep", "600"], start_new_session=True, env={}).pid)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     sum(range(10**18)) if DEADLINE else time.sleep(600)
 
@@ -111,6 +112,9 @@ def parent():
 def tasks(s):
     with s.group().at_start().timeout(DEADLINE or 600):
         s.call(parent).isolated()
+        s.call(parent).name("forked").isolated(preload=True)
+        s.shell("timeout 700 sh -c 'echo $$ >>notes; exec sleep 600'").name("own group")
+        s.shell("(setsid env -i sh -c 'echo $$ >>notes; exec sleep 600' &); sleep 600")
         s.shell("trap '' TERM; echo $$ >>notes; sleep 600 & echo $! >>notes; wait").name("shell")
 """
 
@@ -119,21 +123,32 @@ def tasks(s):
 def test_no_child_or_grandchild_is_left(site, end):
     site.write(f"DEADLINE = {5 if end == 'deadline' else 0}\n{FAMILY}")
     daemon = site.serve("--stop-timeout", "0")
-    pids = site.wait_for_notes(4)
+    pids = site.wait_for_notes(10)
     if end == "deadline":
-        assert (
-            daemon.finished("parent")["outcome"]
-            == daemon.finished("shell")["outcome"]
-            == "timed_out"
-        )
+        daemon.wait_for_log("run finished", 5, outcome="timed_out")
     elif end == "stop":
         assert daemon.stop() == 0
-        assert [run["outcome"] for run in site.history()] == ["cancelled"] * 2
+        assert [run["outcome"] for run in site.history()] == ["cancelled"] * 5
     else:
         daemon.kill()
     wait_for(lambda: all(map(is_gone, pids)))
     if daemon.process.poll() is None:  # and no zombie
         wait_for(lambda: not any(psutil.pid_exists(int(pid)) for pid in pids))
+
+
+def test_what_a_successful_run_leaves_lives_until_the_daemon_ends(site):
+    site.write("""
+        @app.schedule
+        def tasks(s):
+            s.shell("setsid sleep 600 & echo $! >>notes").name("leaves").at_start()
+            s.shell("sleep 600").name("cut").every("100ms").timeout("50ms")
+    """)
+    daemon = site.serve()
+    daemon.finished("leaves"), daemon.finished("cut", 3)
+    (pid,) = site.wait_for_notes()
+    assert not is_gone(pid)
+    daemon.kill()
+    wait_for(lambda: is_gone(pid))
 
 
 def test_a_process_that_a_job_forks_runs_none_of_the_daemons_work(site):

@@ -213,7 +213,7 @@ def test_it_behaves_as_pid_1(site):
         try:
             assert b'"pid": 1,' in next(line for line in outer.stderr if b"started" in line)
             init = psutil.Process(outer.pid).children()[0]
-            orphan = wait_for(lambda: init.children()[1:])[0]
+            orphan = wait_for(lambda: init.children()[2:])[0]  # after the worker and the clean-up
             wait_for(lambda: not psutil.pid_exists(orphan.pid))
             init.terminate()
             assert outer.wait(40) == 0

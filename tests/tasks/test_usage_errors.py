@@ -138,7 +138,7 @@ def test_in_what_a_task_does(refusal, what, words):
     ("define", "words"),
     [
         (lambda s: s.call(plain).daily("2:00"), "'plain': .daily() takes no arguments; for a time"),
-        (lambda s: s.call(plain).isolated(True), ".isolated() takes no arguments; drop them"),
+        (lambda s: s.call(plain).weekdays(True), ".weekdays() takes no arguments; drop them"),
         (lambda s: s.call(plain).retry(), "argument: 'times'; write .retry(times, "),
         (
             lambda s: s.call(plain).timeout(1, 2),

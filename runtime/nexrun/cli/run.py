@@ -88,7 +88,9 @@ def _run_here(
     when: str | None,
 ) -> Any:
     """Under a scheduler of its own that claims no slot, so that locks and history still hold."""
-    app = context.app(crontabs)
+    from nexrun.system.patching import patch
+
+    patch()
     import signal
     import socket
 
@@ -99,8 +101,9 @@ def _run_here(
     from nexrun.worker.process_setup import own_the_process
     from nexrun.worker.worker import settings_of
 
-    log.level = LEVELS["critical"]  # the run's output and result are shown as they are
     own_the_process()
+    app = context.app(crontabs)
+    log.level = LEVELS["critical"]  # the run's output and result are shown as they are
     state, target = context.state, context.target_beside(crontabs)
     chosen = app.tasks[pick(task, app.tasks, state)]
     location, settings = target and str(target), settings_of(app)

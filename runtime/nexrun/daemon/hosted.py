@@ -15,9 +15,9 @@ from nexrun.protocol.channel import BufferedConnection
 from nexrun.protocol.messages import Begin, Embed, Exit, Failed, Serving, ToScheduler
 from nexrun.protocol.status_page import StatusPage
 from nexrun.scheduler.worker_handle import WorkerHandle
-from nexrun.system import ipc, libc
+from nexrun.system import ipc
 from nexrun.system.logs import log
-from nexrun.system.spawn import kill_children
+from nexrun.system.spawn import become_supervisor, kill_children
 from nexrun.system.state import LEDGER_URL, StateFolder
 from nexrun.timers.real import real_clock
 
@@ -42,7 +42,7 @@ class HostedDaemon:
         request, state = self._request, self._state
         log.configure(request.log)
         log.writer.start()
-        libc.adopt_orphans()
+        become_supervisor()
         preload()
         try:
             if client is None:

@@ -82,6 +82,11 @@ class Runtime:
         if isinstance(error := self.scheduler.writer.error, LedgerFormatError | LedgerAccessError):
             raise error
 
+    def wait_for_fork_server(self) -> None:
+        """So that it has the same code as the worker, whatever is deployed next."""
+        while self.scheduler.executor.isolated.preloading and not self.scheduler.draining:
+            self.clock.sleep(0.01)
+
     def use_worker(
         self, worker: WorkerHandle, settings: AppSettings, ready: Ready, run_at_start: bool
     ) -> None:

@@ -22,7 +22,7 @@ from nexrun.protocol.messages import Begin, Exit, Load, Loaded, Ready, ToSchedul
 from nexrun.system import ipc, libc
 from nexrun.system.background_writer import BackgroundWriter
 from nexrun.system.logs import log
-from nexrun.system.spawn import Child, kill_children, start_worker
+from nexrun.system.spawn import Child, become_supervisor, kill_children, start_worker
 from nexrun.system.state import LEDGER_URL, StateFolder
 from nexrun.text import join_words, plural
 from nexrun.timers.real import real_clock
@@ -70,7 +70,7 @@ class Daemon:
     def run(self, first_worker: Child) -> None:
         claim_folder(self._state)
         listener = ipc.listen(self._state, ipc.CONTROL)
-        libc.adopt_orphans()
+        become_supervisor()
         log.writer.start()
         self._stdout.start()
         for number in (signal.SIGTERM, signal.SIGINT):
@@ -132,6 +132,7 @@ class Daemon:
             self._web = WebServer(listener, self._runtime.api)
         self._begin(worker, loaded)
         self._runtime.wait_for_ledger()
+        self._runtime.wait_for_fork_server()
         state.write(LEDGER_URL, options.ledger)
         if self._web is not None:
             self._web.start()
@@ -184,6 +185,7 @@ class Daemon:
                 worker.kill()
             raise
         self._runtime.scheduler.writer.flush_and_wait()
+        self._runtime.wait_for_fork_server()
         if is_reload:  # the new code may have mended them
             self._runtime.scheduler.executor.admission.backoffs.clear()
         if self._web is not None:
@@ -263,6 +265,9 @@ class Daemon:
             case messages.Stop() if worker is self._current and not self._stopping:
                 log.warning("the worker was sent a signal to stop, and is replaced", pid=worker.pid)
                 self._request_replacement()
+            case messages.Unfit() if self._has_runtime:
+                self._runtime.receive(worker, message)
+                self._check()
             case _ if self._has_runtime:
                 self._runtime.receive(worker, message)
 

@@ -49,13 +49,14 @@ class Supervisor:
             elif worker.ready:
                 self._check_hold(worker)
                 self._check_memory(worker, options)
+                self._check_fitness(worker)
                 self._exit_if_idle(worker)
             if worker.exiting:  # its `on_stop` may hang
                 allowed = options.stop_timeout + STOP_MARGIN_SECONDS
                 worker.kill_at = min(worker.kill_at, self._clock.monotonic() + allowed)
-        held = [w for w in alive if w.retired and w.held_seconds() >= dispatcher.LONG_HOLD_SECONDS]
+        held = [w for w in alive if w.retired and w.hold().seconds >= dispatcher.LONG_HOLD_SECONDS]
         if len(held) > MAX_HELD_WORKERS:
-            span = format_duration(held[0].held_seconds())
+            span = format_duration(held[0].hold().seconds)
             held[0].kill(
                 f"held the loop for {span}, and {MAX_HELD_WORKERS} later workers are held too"
             )
@@ -101,10 +102,21 @@ class Supervisor:
             and any(run.action and lease.is_needed_by(run) for run in runs)
         ):
             worker.kill("held the loop while this host was losing its locks")
-        elif held >= dispatcher.LONG_HOLD_SECONDS and not self._scheduler.draining:
+        elif (hold := worker.hold()).seconds >= dispatcher.LONG_HOLD_SECONDS:
+            if hold.run is not None:
+                self._scheduler.executor.admission.loop_holders[hold.run.spec.name] = hold.run
+            self._relieve(worker)
+
+    def _check_fitness(self, worker: WorkerProcess) -> None:
+        if worker.unfit is not None:
+            if not (worker.must_evacuate or worker.retired or self._scheduler.draining):
+                log.warning(f"the worker is replaced, since {worker.unfit}", worker=worker.pid)
+            self._relieve(worker)
+
+    def _relieve(self, worker: WorkerProcess) -> None:
+        """A new worker takes all but the steps that this one has begun."""
+        if not self._scheduler.draining:
             worker.must_evacuate = True
-            if holder is not None:
-                self._scheduler.executor.admission.loop_holders[holder.spec.name] = holder
             if worker.retired:
                 self._dispatcher.evacuate(worker)
             else:
@@ -130,7 +142,9 @@ class Supervisor:
                 self._scheduler.executor.cancel(run, "its worker had grown past --max-memory")
 
     def _exit_if_idle(self, worker: WorkerProcess) -> None:
-        busy = any(worker.runs.values()) or worker.has_commands
-        if worker.retired and not worker.exiting and not busy:
+        """A cut run whose threads go on does not count: the exit is what ends them."""
+        runs = [run for run in worker.runs.values() if run]
+        busy = worker.has_commands or any(run.cut_result is None for run in runs)
+        if (worker.retired or (runs and self._scheduler.draining)) and not (worker.exiting or busy):
             worker.exiting = True
             worker.link.send(Exit())

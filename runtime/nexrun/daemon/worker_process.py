@@ -12,7 +12,15 @@ from gevent.queue import Queue
 
 from nexrun.errors import NexrunError
 from nexrun.protocol.channel import BufferedConnection
-from nexrun.protocol.messages import Drain, Failed, Loaded, Ready, Result, ToScheduler
+from nexrun.protocol.messages import (
+    LOAD_TIMEOUT_SECONDS,
+    Drain,
+    Failed,
+    Loaded,
+    Ready,
+    Result,
+    ToScheduler,
+)
 from nexrun.protocol.status_page import StatusPage
 from nexrun.scheduler.worker_handle import WorkerHandle
 from nexrun.system.logs import log
@@ -22,8 +30,6 @@ from nexrun.triggers.durations import format_duration
 from nexrun.version import VERSION_MISMATCH, __version__
 
 T = TypeVar("T")
-
-START_TIMEOUT_SECONDS = 300.0
 
 
 class WorkerProcess(WorkerHandle):
@@ -52,8 +58,8 @@ class WorkerProcess(WorkerHandle):
 
     def expect(self, kind: type[T]) -> T:
         """Wait for the next step of its start. Raises if that fails."""
-        left = self.born + START_TIMEOUT_SECONDS - self._clock.monotonic()
-        late = f"the worker did not start within {format_duration(START_TIMEOUT_SECONDS)}"
+        left = self.born + LOAD_TIMEOUT_SECONDS - self._clock.monotonic()
+        late = f"the worker did not start within {format_duration(LOAD_TIMEOUT_SECONDS)}"
         with Timeout(max(left, 0), NexrunError(late)):
             message = self._inbox.get()
         if isinstance(message, Failed):
@@ -79,6 +85,8 @@ class WorkerProcess(WorkerHandle):
         return 0
 
     def _receive(self, message: Any) -> None:
+        if isinstance(message, Loaded):
+            self.load_seconds = self._clock.monotonic() - self.born
         self._on_message(self, message)
         if isinstance(message, Loaded | Ready | Failed):
             self._inbox.put(message)
@@ -86,6 +94,8 @@ class WorkerProcess(WorkerHandle):
     def _exited(self, code: int) -> None:
         self._connection.drain()
         self._connection.close()
+        if any(self.runs.values()):  # they are cut, with all that they have started
+            self._group.kill()
         self._group.close()
         error = f"the worker ended while starting: {exit_text(code)}"
         if code == VERSION_MISMATCH:

@@ -127,8 +127,9 @@ class Metrics:
         family = GaugeMetricFamily("nexrun_worker_held_seconds", meaning, labels=["task"])
         longest: dict[str, float] = {}
         for worker in self._scheduler.dispatcher.workers:
-            if (seconds := worker.held_seconds()) > HELD_SECONDS:
-                task = run.spec.name if (run := worker.holder()) else ""
+            _, seconds, run = worker.hold()
+            if seconds > HELD_SECONDS:
+                task = run.spec.name if run else ""
                 longest[task] = max(seconds, longest.get(task, 0))
         for task, seconds in longest.items():
             family.add_metric([task], seconds)

@@ -79,10 +79,11 @@ class DaemonAPI:
                 self._clock.sleep(0.0002 + worker.held_seconds() / 10)
 
     def describe_hold(self) -> str | None:
-        if (worker := self.held_worker()) is None:
+        worker = self._dispatcher.current
+        if worker is None or (hold := worker.hold()).seconds < _NOTABLE_HOLD_SECONDS:
             return None
-        span = format_duration(worker.held_seconds())
-        return f"the worker's loop has been held for {span} by {worker.describe_holder()}"
+        span = format_duration(hold.seconds)
+        return f"the worker's {hold.loop} has been held for {span} by {hold.holder}"
 
     def report_no_worker(self, error: str) -> None:
         """Alert once for each time that no worker takes runs."""
@@ -144,8 +145,8 @@ class DaemonAPI:
         """Each worker that is held, those that have been replaced for it too."""
         found = []
         for worker in self._dispatcher.workers:
-            if (seconds := worker.held_seconds()) >= _NOTABLE_HOLD_SECONDS:
-                run = worker.holder()
+            _, seconds, run = worker.hold()
+            if seconds >= _NOTABLE_HOLD_SECONDS:
                 holder = {"run": run and run.id, "task": run and run.spec.name}
                 found.append({"worker_pid": worker.pid, "seconds": round(seconds, 1), **holder})
         return found
@@ -223,7 +224,7 @@ class DaemonAPI:
         run.on_finish += (lambda: waiter.wake(),)
         try:
             send("started", str(run.id))
-            if run.spec.starts_in_worker and (hold := self.describe_hold()):
+            if run.spec.starts_in_worker and self.held_worker() and (hold := self.describe_hold()):
                 send("note", f"{hold}, so the run waits")
             while unsent or run.result is None:
                 waiter.wait()

@@ -52,14 +52,16 @@ class _Pickler(pickle.Pickler):
 
 def _zone_by_name(zone: ZoneInfo) -> Any:
     try:
-        parse_zone(zone.key)
+        named = parse_zone(zone.key)
     except ValueError:
-        if zone is machine_zone():  # a copied /etc/localtime has no name
-            return machine_zone, ()
+        named = None
+    if named is not zone and zone is machine_zone():  # read from a file, whose name says nothing
+        return machine_zone, ()
+    if named is None:
         raise NexrunError(
             f"the time zone {zone} has no name by which the scheduler could find it; "
             'give one such as "Europe/Berlin"'
-        ) from None
+        )
     return parse_zone, (zone.key,)
 
 

@@ -18,6 +18,8 @@ from nexrun.triggers.zones import to_datetime
 
 Action = Literal["attach", "filters", "before", "attempt", "last hooks"]
 """`attach` calls nothing: it only ties a run to the task's hooks as they are now."""
+LOAD_TIMEOUT_SECONDS = 300.0
+"""For a worker to start, and for an isolated run to load the app."""
 Op = Literal["status", "timers", "pause timers", "resume timers", "command"]
 
 
@@ -165,17 +167,29 @@ class Exit(NamedTuple):
     """Call `on_stop`, and end."""
 
 
-class RunIsolated(NamedTuple):
-    """All that the process of an isolated attempt needs. It answers `StepDone`."""
+class LoadIsolated(NamedTuple):
+    """The first message to an isolated process or a fork server. The answer is `Waiting`.
+
+    If loading fails, it is `StepDone` instead.
+    """
 
     app: str | None
     state_dir: str
     path: list[str]
+    pickled_works: list[bytes]
+    """Unpickled ahead, for the modules that this imports."""
+    log: LogSettings
+
+
+class RunIsolated(NamedTuple):
+    """Begin the attempt. The answer is `StepDone`."""
+
     pickled_work: bytes | None
     run: RunInfo
+    variables: Mapping[str, str | None]
+    """To set, or with None to remove."""
     timeout: float | None
     deadline: float
-    log: LogSettings
 
 
 # From a worker.
@@ -259,6 +273,28 @@ class StepDone(NamedTuple):
     output: Excerpt | None = None
 
 
+class Unfit(NamedTuple):
+    """Code that could not be ended is left in this worker, which should be replaced."""
+
+    reason: str
+    ticket: int = 0
+    """A cut run that waits for its threads. If they end only with the worker, it has `result`."""
+    result: Result | None = None
+
+
+class Waiting(NamedTuple):
+    """An isolated process has the app. So says a fork server too, and each child of it."""
+
+    pid: int
+
+
+class Exited(NamedTuple):
+    """From a fork server, about a child."""
+
+    pid: int
+    code: int
+
+
 class Write(NamedTuple):
     """For the daemon's stdout or stderr. With one writer, lines are never torn."""
 
@@ -289,11 +325,11 @@ class Stop(NamedTuple):
 
 ToWorker = (
     Load | Begin | Serving | StartRuns | Step | Cancel | Detach | Notify | Request | MoreOutput
-    | CancelCommands | Drain | Exit | RunIsolated | Failed
+    | CancelCommands | Drain | Exit | LoadIsolated | RunIsolated | Failed
 )  # fmt: skip
 ToScheduler = (
     Loaded | Environment | Ready | Failed | AddTasks | RemoveTask | Progress | Started | Printed
-    | StepDone | Write | Answer | CommandOutput | Stop | Embed
+    | StepDone | Unfit | Waiting | Exited | Write | Answer | CommandOutput | Stop | Embed
 )  # fmt: skip
 Message = ToWorker | ToScheduler
 KINDS: tuple[type[Message], ...] = get_args(Message)

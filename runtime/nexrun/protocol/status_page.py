@@ -18,6 +18,8 @@ HOLDER = 1  # the ticket of its run
 DEADLINE = 2  # that run's deadline, or infinity
 STEPS_REACHED = 3
 CANCEL = 4  # set by the scheduler: the ticket of a holder to cancel
+ASYNCIO_HELD_SINCE = 5  # when a coroutine began a call that blocks the other coroutines; or 0
+ASYNCIO_HOLDER = 6
 
 IN_HOOKS = -1.0
 """The run's function has returned, and its last hooks are being called."""

@@ -39,6 +39,7 @@ class Admission:
     ) -> None:
         self.copies: dict[str, int] = {}
         self.runs = ConcurrencyLimiter(limits.max_runs, "runs at once", wake)
+        self.processes = ConcurrencyLimiter(limits.max_processes, "child processes", wake)
         self.backoffs: dict[str, _Backoff] = {}
         """Tasks that have crashed a worker, until a run of theirs ends by itself."""
         self.loop_holders: dict[str, Run] = {}
@@ -49,12 +50,11 @@ class Admission:
         self._kill = kill
         self._max_copies = limits.max_copies
         self._locks = Locks(clock, writer, host, wake)
-        self._processes = ConcurrencyLimiter(limits.max_processes, "child processes", wake)
 
     def set_limits(self, limits: Limits) -> None:
         self._max_copies = limits.max_copies
         self.runs.resize(limits.max_runs)
-        self._processes.resize(limits.max_processes)
+        self.processes.resize(limits.max_processes)
 
     def back_off(self, run: Run) -> None:
         """The run has crashed its worker, which cost other tasks their runs."""
@@ -75,6 +75,9 @@ class Admission:
             span = format_duration(backoff.seconds)
             return f"run {backoff.run} crashed the worker, so the task was backed off for {span}"
         return None
+
+    def is_paused(self, name: str, instant: int) -> bool:
+        return pause_of(self._writer.pauses, name, instant) is not None
 
     def is_uncontended(self, run: Run) -> bool:
         """Whether no other run stands in its way."""
@@ -116,7 +119,7 @@ class Admission:
         """Before each attempt, wait for room under `max_runs` and `max_processes`."""
         spec = run.spec
         in_worker = spec.program is None and not spec.policy.isolated
-        for limiter in (self.runs,) if in_worker else (self._processes, self.runs):
+        for limiter in (self.runs,) if in_worker else (self.processes, self.runs):
             if limiter.has_room(spec.name):
                 limiter.enter(run, spec.name)
             else:

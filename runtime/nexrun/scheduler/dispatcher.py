@@ -10,7 +10,16 @@ from typing import NamedTuple
 
 from nexrun.ledger.models import TaskState
 from nexrun.protocol import status_page
-from nexrun.protocol.messages import SUCCEEDED, Action, Answer, Cancel, Progress, Result, StepDone
+from nexrun.protocol.messages import (
+    SUCCEEDED,
+    Action,
+    Answer,
+    Cancel,
+    Progress,
+    Result,
+    StepDone,
+    Unfit,
+)
 from nexrun.scheduler.events import Event, Events
 from nexrun.scheduler.run import Run, RunEnded
 from nexrun.scheduler.worker_handle import WorkerHandle
@@ -134,6 +143,11 @@ class Dispatcher:
             worker.last_task = run.spec.name
             self._reply(run, reply)
 
+    def on_unfit(self, worker: WorkerHandle, message: Unfit) -> None:
+        worker.unfit = message.reason
+        if (run := worker.runs.get(message.ticket)) is not None:
+            run.cut_result = message.result
+
     def on_death(self, worker: WorkerHandle, result_for: Callable[[Run], Result]) -> None:
         """Only runs in the middle of a step are cut. The page tells them from the rest."""
         if worker in self.workers:
@@ -147,7 +161,9 @@ class Dispatcher:
             worker.leave(run)
             if run.action is None:
                 continue
-            if not worker.page.take_mark(run.ticket):
+            if run.cut_result is not None:
+                run.reply, run.cut_result = StepDone(run.ticket, run.cut_result), None
+            elif not worker.page.take_mark(run.ticket):
                 result, in_hooks = result_for(run), worker.page.succeeded[run.ticket] < 0
                 if in_hooks or run.action == "last hooks":
                     fields = {"task": run.spec.name, "run": run.id, "reason": result.reason}
@@ -187,7 +203,7 @@ class Dispatcher:
         return True
 
     def _reply(self, run: Run, reply: StepDone | None) -> None:
-        run.action, run.reply = None, reply
+        run.action, run.reply, run.cut_result = None, reply, None
         self._resume(run)
 
     def _take_successes(self, worker: WorkerHandle, runs: Iterable[Run]) -> None:
@@ -217,11 +233,10 @@ class Dispatcher:
             self._check(worker)
 
     def _check(self, worker: WorkerHandle) -> None:
-        holder, seconds = worker.holder(), worker.held_seconds()
-        if holder is not None and holder.cancel_reason is not None:  # it cannot read `Cancel`
-            worker.page.request_cancel(holder.ticket, holder.cancel_reason)
-        if seconds <= status_page.HELD_SECONDS:
-            self._long_holds.discard(worker)
+        self._alert_for_long_hold(worker)
+        if (holder := worker.holder()) is not None and holder.cancel_reason is not None:
+            worker.interrupt(holder, holder.cancel_reason)
+        if worker.held_seconds() <= status_page.HELD_SECONDS:
             if worker is self.current and self.available is None:
                 self._set_available(worker)
             if worker.runs:
@@ -233,10 +248,15 @@ class Dispatcher:
             self._set_available(None, f"the worker was held by {worker.describe_holder()}")
         self.collect_unreported(worker)
         self.recall_unstarted(worker)
-        if seconds >= LONG_HOLD_SECONDS and worker not in self._long_holds:
+
+    def _alert_for_long_hold(self, worker: WorkerHandle) -> None:
+        if (hold := worker.hold()).seconds < LONG_HOLD_SECONDS:
+            self._long_holds.discard(worker)
+        elif worker not in self._long_holds:
             self._long_holds.add(worker)
-            reason = f"{worker.describe_holder()} has held the loop for {format_duration(seconds)}"
-            self._events.emit(Event("worker_held", holder.spec.name if holder else None, reason))
+            reason = f"{hold.holder} has held the {hold.loop} for {format_duration(hold.seconds)}"
+            task = hold.run.spec.name if hold.run else None
+            self._events.emit(Event("worker_held", task, reason))
 
     def _set_available(self, worker: WorkerHandle | None, why_not: str = "") -> None:
         now, ongoing = self._clock.wall(), self.outage.end == inf

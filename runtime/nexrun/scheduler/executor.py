@@ -11,7 +11,6 @@ from nexrun.ledger.models import TaskState
 from nexrun.output import RunOutput
 from nexrun.protocol.messages import (
     Action,
-    Environment,
     Printed,
     Result,
     Started,
@@ -20,6 +19,7 @@ from nexrun.protocol.messages import (
 from nexrun.scheduler.admission import Admission
 from nexrun.scheduler.dispatcher import Dispatcher
 from nexrun.scheduler.events import Event, Events
+from nexrun.scheduler.isolated_pool import IsolatedPool
 from nexrun.scheduler.lease import Lease
 from nexrun.scheduler.process_runs import ProcessRuns
 from nexrun.scheduler.run import Coroutine, Run, RunEnded, Source, wait
@@ -55,14 +55,13 @@ class Executor:
         state_dir: str,
     ) -> None:
         self.runs: dict[Run, None] = {}
-        self.environment = Environment({}, None, -1, [])
-        """That of the newest worker, which outlasts it."""
         self.admission = Admission(clock, writer, host, lease, limits, self._wake, self.kill)
         self.dispatcher = Dispatcher(
             clock, events, tasks, self._resume, self._wake, lambda: self.queue.advance()
         )
         self.queue = RunQueue(clock, self.admission, self.dispatcher, self._begin)
-        self._processes = ProcessRuns(clock, app, state_dir, self._wake)
+        self.isolated = IsolatedPool(clock, self.admission, app, state_dir)
+        self._processes = ProcessRuns(clock, self.isolated, self._wake, self._note_start)
         self._clock = clock
         self._writer = writer
         self._events = events
@@ -219,9 +218,7 @@ class Executor:
             self.dispatcher.pin_hooks(run)
         if run.cancel_reason is not None:
             raise RunEnded("cancelled", run.cancel_reason)
-        if not run.started:
-            self._note_start(run, self._clock.monotonic())
-        environment = self.environment if run.worker is None else run.worker.environment
+        environment = self.isolated.environment if run.worker is None else run.worker.environment
         result = yield from self._processes.attempt(run, environment, partial(self._output_of, run))
         return StepDone(0, result)
 

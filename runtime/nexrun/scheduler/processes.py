@@ -10,16 +10,17 @@ from contextlib import ExitStack
 from typing import Any
 
 import gevent
-from gevent.event import AsyncResult
+from gevent.event import Event
 
-from nexrun.protocol.messages import Environment
+from nexrun.protocol.messages import Environment, Result
+from nexrun.system import process_tags
 from nexrun.system.spawn import ProcessGroup, memory_file, watch_exit
 from nexrun.tasks.work import Shell
 from nexrun.timers.real import real_clock
 
 GRACE_SECONDS = 2.0
 """Between TERM and KILL."""
-_GROUP_GRACE_SECONDS = 0.1  # for the rest of the group, once the program itself has ended
+_REST_GRACE_SECONDS = 0.1  # for its descendants, once the program itself has ended
 _KILL_TIMEOUT_SECONDS = 0.5  # not even KILL ends a process that is stuck in the kernel
 _SHEBANG = "; it exists, so its #! line names a missing interpreter, or ends in CRLF"
 
@@ -31,37 +32,49 @@ class CannotStart(Exception):
     pass
 
 
-class ChildProcess:
-    """Its stdout and stderr go to `on_output` as one stream. `on_exit` gets its exit code."""
+def failure(reason: str, code: int = 1) -> Result:
+    """To `retry(on=)`, it is an `Exception`."""
+    types = ("builtins.Exception", "builtins.BaseException")
+    return Result("failed", reason, "", types, code if code > 0 else 128 - code)
 
-    def __init__(
-        self,
-        program: Shell,
-        environment: Environment,
-        on_output: Callable[[str], object],
-        on_exit: Callable[[int], object],
-        pass_fds: Sequence[int] = (),
-    ) -> None:
+
+class ChildProcess:
+    """Its stdout and stderr go to `on_output` as one stream. `on_exit` follows `exit_code`."""
+
+    def __init__(self, on_output: Callable[[str], object], on_exit: Callable[[], object]) -> None:
+        self.exit_code: int | None = None
         self._output = _OutputPipe(on_output)
-        self._group = _start(program, environment, self._output.write_fd, pass_fds)
-        self._on_exit: Callable[[int], object] | None = on_exit
+        self._on_exit = on_exit
+        self._group: ProcessGroup | None = None
         self._timer = 0
-        watch_exit(self._group.pid, self._exited)
+
+    def start(self, program: Shell, environment: Environment, pass_fds: Sequence[int] = ()) -> None:
+        self._watch(_start(program, environment, self._output.write_fd, pass_fds))
 
     def terminate(self) -> None:
-        if not self._timer and self._on_exit is not None:
-            self._group.signal(signal.SIGTERM)
-            self._group.signal(signal.SIGCONT)
-            self._timer = real_clock().call_later(GRACE_SECONDS, self._kill)
+        if self.exit_code is not None or self._timer:
+            return
+        if (group := self._group) is None:
+            self._end(-signal.SIGTERM)
+            return
+        strays = group.strays()
+        for number in (signal.SIGTERM, signal.SIGCONT):
+            group.signal(number)
+            process_tags.send_signal(strays, number)
+        self._timer = real_clock().call_later(GRACE_SECONDS, self._kill, group)
 
-    def _kill(self) -> None:
-        self._group.close()
+    def _watch(self, group: ProcessGroup) -> None:
+        self._group, self._stop_watching = group, watch_exit(group.pid, self._exited)
+
+    def _kill(self, group: ProcessGroup) -> None:
+        group.kill()
         self._timer = real_clock().call_later(_KILL_TIMEOUT_SECONDS, self._end, -signal.SIGKILL)
 
     def _exited(self, code: int) -> None:
+        assert self._group is not None
         if self._timer:
             real_clock().cancel(self._timer)
-            self._await_group(code, real_clock().monotonic() + _GROUP_GRACE_SECONDS)
+            self._await_rest(self._group, code, real_clock().monotonic() + _REST_GRACE_SECONDS)
             return
         _lingering.append(self._group)
         for group in [group for group in _lingering if not group.signal(0)]:
@@ -69,30 +82,35 @@ class ChildProcess:
             group.close()
         self._end(code)
 
-    def _await_group(self, code: int, deadline: float) -> None:
-        if self._group.signal(0) and real_clock().monotonic() < deadline:
-            real_clock().call_later(0.01, self._await_group, code, deadline)
+    def _await_rest(self, group: ProcessGroup, code: int, deadline: float) -> None:
+        if not (group.signal(0) or group.strays()):
+            group.close()
+        elif real_clock().monotonic() > deadline:
+            group.kill()
         else:
-            self._group.close()
-            self._end(code)
+            real_clock().call_later(0.02, self._await_rest, group, code, deadline)
+            return
+        self._end(code)
 
     def _end(self, code: int) -> None:
-        on_exit, self._on_exit = self._on_exit, None
-        if on_exit is not None:
+        if self.exit_code is None:
+            self.exit_code = code
             self._output.drain()
-            on_exit(code)
+            self._on_exit()
 
 
 def run_to_end(program: Shell, environment: Environment, on_output: Callable[[str], object]) -> int:
     """For a greenlet. Whatever is thrown into it ends the program first."""
-    exit_code: AsyncResult[int] = AsyncResult()
-    child = ChildProcess(program, environment, on_output, exit_code.set)
+    exited = Event()
+    child = ChildProcess(on_output, exited.set)
+    child.start(program, environment)
     try:
-        return exit_code.get() or 0
+        exited.wait()
     except BaseException:
         child.terminate()
-        exit_code.wait()
+        exited.wait()
         raise
+    return child.exit_code or 0
 
 
 class _OutputPipe:
@@ -137,7 +155,7 @@ def _start(
         stack.callback(os.close, output_fd)
         try:
             stack.callback(os.close, stdin := memory_file(program.stdin))
-            return ProcessGroup(
+            return ProcessGroup.start(
                 program.argv,
                 cwd=cwd,
                 env=variables,

@@ -56,6 +56,8 @@ class Run(RunRecord):
     action: Action | None = None
     """The step whose `reply` it waits for."""
     reply: StepDone | None = None
+    cut_result: Result | None = None
+    """How its attempt ended, while the reply waits for the threads of that attempt."""
 
     def __init__(self, task: TaskState, slot: int) -> None:
         self.task = task

@@ -89,10 +89,10 @@ class Scheduler:
         for name in self.specs.keys() - {spec.name for spec in specs}:
             self.remove(name)
         self.specs.clear()
+        self.executor.isolated.use_worker(worker)
         self.add(specs, run_at_start)
         if first:
             self.writer.register([], self._on_started)
-        self.executor.environment = worker.environment
         self.dispatcher.use(worker)
 
     def add(self, specs: Sequence[TaskSpec], run_at_start: bool = True) -> None:
@@ -108,12 +108,15 @@ class Scheduler:
                 if enabled:
                     new.append(self.tasks.setdefault(spec.name, self._new_task(spec, now, through)))
             self.specs[spec.name] = spec
+            if enabled and self.scheduling:
+                self.executor.isolated.expect(spec)
         self.writer.register(new, partial(self._schedule, new, None, run_at_start))
 
     def remove(self, name: str) -> None:
         self.specs.pop(name, None)
         if (task := self.tasks.pop(name, None)) is not None:
             self.claimer.remove(task)
+            self.executor.isolated.forget(name)
 
     def run_manually(self, run: Run) -> None:
         """Start a run that uses up no slot, and return once it has its id."""
@@ -138,8 +141,8 @@ class Scheduler:
                 worker.on_reply(message)
             case messages.Environment():
                 worker.environment = message
-                if worker is self.dispatcher.current:
-                    self.executor.environment = message
+            case messages.Unfit():
+                self.dispatcher.on_unfit(worker, message)
             case messages.AddTasks() if worker is self.dispatcher.current:
                 self.add(message.tasks)
             case messages.RemoveTask() if worker is self.dispatcher.current:
@@ -152,6 +155,7 @@ class Scheduler:
             self.scheduling = False
             self.membership.recover_for(None)
             self.claimer.clear()
+            self.executor.isolated.stop_planning()
             self.pruner.stop()
             self.overdue_check.stop()
             self.writer.submit(partial(nodes.set_role, role="retiring"))
@@ -243,6 +247,7 @@ class Scheduler:
     def _on_clock_jump(self, ms: float) -> None:
         if abs(ms) > _REWIND_MS:
             log.warning("the clock was set, or the machine was suspended", seconds=round(ms / 1000))
+        self.executor.isolated.replan()
         if ms < -_REWIND_MS:
             self._register_again(BUSY)
         else:

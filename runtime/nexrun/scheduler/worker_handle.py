@@ -1,9 +1,11 @@
 """One worker, as the scheduler sees it: its runs, its questions, and whether it is held."""
 
+import os
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from math import inf
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from nexrun.errors import Unavailable
 from nexrun.protocol import status_page
@@ -22,11 +24,24 @@ from nexrun.protocol.messages import (
 )
 from nexrun.protocol.status_page import StatusPage
 from nexrun.scheduler.run import Run
+from nexrun.system.libc import watchdog_signal
 from nexrun.timers.clock import Clock, Waiter
 
 
 class Link(Protocol):
     def send(self, message: ToWorker) -> None: ...
+
+
+class Hold(NamedTuple):
+    """What operators are told. `loop` is "loop", or "asyncio loop" if only coroutines wait."""
+
+    loop: str
+    seconds: float
+    run: Run | None
+
+    @property
+    def holder(self) -> str:
+        return str(self.run or "a timer callback or other code")
 
 
 class WorkerHandle:
@@ -38,6 +53,10 @@ class WorkerHandle:
         """By ticket. None for a run that has left, until the worker gives its ticket back."""
         self.environment = Environment({}, None, -1, [])
         self.last_task = ""
+        self.load_seconds = 1.0
+        """How long it took to load the app. This guess stands for a program that embeds it."""
+        self.unfit: str | None = None
+        """Why it has asked to be replaced."""
         self.requests: dict[int, Callable[[Answer | CommandOutput], object]] = {}
         self.report = {"timers": 0, "abandoned": 0}
         """Its last answer to `probe`."""
@@ -103,6 +122,12 @@ class WorkerHandle:
         """For a run between two steps."""
         self.leave(run)
         self.link.send(Detach(run.ticket))
+
+    def interrupt(self, holder: Run, reason: str) -> None:
+        """Cancel the run that has the loop, where no message can be read."""
+        self.page.request_cancel(holder.ticket, reason)
+        with suppress(ProcessLookupError):
+            os.kill(self.pid, watchdog_signal())
 
     def take_back(self, ticket: int) -> Run | None:
         """Free a ticket that the worker has given back. Returns its run, if it had one still."""
@@ -176,7 +201,17 @@ class WorkerHandle:
         return self.runs.get(ticket)
 
     def describe_holder(self) -> str:
-        return str(self.holder() or "a timer callback or other code")
+        return Hold("loop", 0, self.holder()).holder
+
+    def hold(self) -> Hold:
+        """Its loop's hold, or else that of its asyncio loop."""
+        numbers, seconds = self.page.numbers, self.held_seconds()
+        if seconds > status_page.HELD_SECONDS or not (
+            since := numbers[status_page.ASYNCIO_HELD_SINCE]
+        ):
+            return Hold("loop", seconds, self.holder())
+        holder = self.runs.get(int(numbers[status_page.ASYNCIO_HOLDER]))
+        return Hold("asyncio loop", self._clock.monotonic() - since, holder)
 
     def _on_probe_answered(self, answer: Answer) -> None:
         self._last_lag_seconds, self._probed_at = self._clock.monotonic() - self._probed_at, inf

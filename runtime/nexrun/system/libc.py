@@ -14,6 +14,10 @@ _PR_SET_CHILD_SUBREAPER = 36
 _MAP_FIXED = 0x10
 
 
+def watchdog_signal() -> int:
+    return signal.SIGRTMIN + 5
+
+
 class _SignalEvent(ctypes.Structure):
     _fields_ = (("value", ctypes.c_void_p), ("number", ctypes.c_int), ("rest", ctypes.c_int * 14))
 
@@ -44,7 +48,7 @@ class SignalTimer:
     """Sends `number` once after a delay. A job's own `alarm` cannot disarm it."""
 
     def __init__(self) -> None:
-        self.number = signal.SIGRTMIN + 5
+        self.number = watchdog_signal()
         self._id = ctypes.c_void_p()
         self._times = _Timespecs()
         self._calls = _library("timer_create", "librt.so.1")

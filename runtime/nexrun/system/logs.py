@@ -29,6 +29,8 @@ class Log:
         self.as_json = wants_json()
         self.send: Callable[[bytes], object] = self.write_line
         """Where finished lines go. A worker sends them to its scheduler."""
+        self.on_app_error: Callable[[str, BaseException], object] = lambda *_: None
+        """A worker passes these on to the app's own log handlers."""
         self._reported = 0
 
     @property
@@ -51,6 +53,13 @@ class Log:
         from nexrun.system.tracebacks import full_text
 
         self.error(f"a bug in nexrun broke off {doing}", exception=full_text(error))
+
+    def app_error(self, event: str, error: BaseException, **fields: Any) -> None:
+        """The app's code has raised, outside a run."""
+        from nexrun.system.tracebacks import full_text
+
+        self.error(event, **fields, exception=full_text(error))
+        self.on_app_error(event, error)
 
     def write(self, level: str, event: str, fields: Fields) -> None:
         if LEVELS[level] >= self.level:

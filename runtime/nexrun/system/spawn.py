@@ -9,46 +9,69 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 from importlib.util import module_from_spec, spec_from_file_location
-from types import ModuleType, SimpleNamespace
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from nexrun.errors import NexrunError
+from nexrun.system import libc, process_tags
+from nexrun.system.file_limit import raise_file_limit, with_original_file_limit
 from nexrun.system.threads import original
 from nexrun.version import __version__
 
 
 @cache
-def _subprocess() -> ModuleType:
+def _subprocess() -> Any:
     """A private copy. gevent's runs Python after forking, where the parent's jobs could run too."""
     import subprocess
 
     spec = spec_from_file_location("subprocess", subprocess.__file__)
     assert spec is not None and spec.loader is not None
-    module = module_from_spec(spec)
+    module: Any = module_from_spec(spec)
     spec.loader.exec_module(module)
     # gevent's `close` waits for the hub, while Popen waits for the close.
-    module.os = SimpleNamespace(**vars(os) | {"close": original("os", "close")})  # type: ignore[attr-defined]
+    module.os = SimpleNamespace(**vars(os) | {"close": original("os", "close")})
+    module._fork_exec = with_original_file_limit(module._fork_exec)
     return module
 
 
-class ProcessGroup:
-    """A program in a session of its own. Options are those of `Popen`. Call `watch_exit` next."""
+def _start(argv: Sequence[str], tag: int, **options: Any) -> int:
+    with process_tags.applied(tag):
+        process = _subprocess().Popen(argv, start_new_session=True, **options)
+    process.returncode = 0  # so that Popen never waits for it
+    return int(process.pid)
 
-    def __init__(self, argv: tuple[str, ...], **options: Any) -> None:
-        self._lifeline = list(os.pipe())
-        _lifelines.update(self._lifeline)
+
+class ProcessGroup:
+    """A program in a session of its own, and all that it starts. Call `watch_exit` next."""
+
+    def __init__(self, pid: int, tag: range) -> None:
+        self.pid, self._tag = pid, tag
         try:
-            process = _subprocess().Popen(argv, start_new_session=True, **options)
-        except BaseException:
-            self._cut()
+            self._lifeline = list(os.pipe())
+        except OSError:
+            self.signal(signal.SIGKILL)
             raise
-        process.returncode = 0  # so that Popen never waits for it
-        self.pid: int = process.pid
+        _lifelines.update(self._lifeline)
         # When either end closes, as at our death, the kernel signals the other's owner.
-        for end in self._lifeline:
-            fcntl.fcntl(end, fcntl.F_SETOWN, -self.pid)
-            fcntl.fcntl(end, fcntl.F_SETSIG, signal.SIGKILL)
-            fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)
+        with suppress(ProcessLookupError):
+            for end in self._lifeline:
+                fcntl.fcntl(end, fcntl.F_SETOWN, -self.pid)
+                fcntl.fcntl(end, fcntl.F_SETSIG, signal.SIGKILL)
+                fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)
+
+    @classmethod
+    def start(cls, argv: Sequence[str], **options: Any) -> "ProcessGroup":
+        """Options are those of `Popen`."""
+        tag = process_tags.for_child()
+        return cls(_start(argv, tag.start, **options), tag)
+
+    def strays(self) -> set[int]:
+        """Descendants that have left the group."""
+        found = set()
+        for pid in process_tags.find(self._tag):
+            with suppress(ProcessLookupError):
+                found |= {pid} if os.getpgid(pid) != self.pid else set()
+        return found
 
     def signal(self, number: int) -> bool:
         """Whether any process of the group was left to receive it."""
@@ -57,12 +80,14 @@ class ProcessGroup:
             return True
         return False
 
-    def close(self) -> None:
-        """Kill whatever is left."""
-        self.signal(signal.SIGKILL)
-        self._cut()
+    def kill(self) -> None:
+        """Kill the group, and the strays too."""
+        self.close()
+        process_tags.kill(self._tag)
 
-    def _cut(self) -> None:
+    def close(self) -> None:
+        """Kill what is left of the group."""
+        self.signal(signal.SIGKILL)
         while self._lifeline:
             if (end := self._lifeline.pop()) in _lifelines:
                 _lifelines.remove(end)
@@ -82,7 +107,8 @@ def start_child(argv: Sequence[str], more_fds: Sequence[int] = (), **options: An
     (ours, theirs), page_fd = socket_pair(), memory_file()
     fds = [theirs, page_fd, *more_fds]
     try:
-        return Child(ProcessGroup((*argv, *map(str, fds)), pass_fds=fds, **options), ours, page_fd)
+        group = ProcessGroup.start((*argv, *map(str, fds)), pass_fds=fds, **options)
+        return Child(group, ours, page_fd)
     except BaseException:
         os.close(ours)
         os.close(page_fd)
@@ -108,8 +134,27 @@ def start_worker(variables: Mapping[str, str]) -> Child:
         raise NexrunError(f"the worker could not be started: {error}") from None
 
 
-def watch_exit(pid: int, on_exit: Callable[[int], object]) -> None:
-    """Have gevent's hub reap a child that was just started. A signal's exit code is negative."""
+def become_supervisor() -> None:
+    """From now on, no descendant of this process outlives it, even if it is killed."""
+    libc.adopt_orphans()
+    raise_file_limit()
+    # A shell waits for our end of the pipe to close, since it takes a tenth of Python's memory.
+    theirs, ours = os.pipe()
+    _lifelines.add(ours)
+    tags = map(str, (process_tags.ALL_CHILDREN.start, process_tags.ALL_CHILDREN.stop))
+    killer = (sys.executable, "-I", "-S", process_tags.__file__, *tags)
+    with suppress(OSError):  # with no shell, the lifelines still end the groups
+        argv = ("/bin/sh", "-c", 'read _; exec "$@"', "nexrun-clean-up", *killer)
+        nowhere = _subprocess().DEVNULL
+        _start(argv, -1, cwd="/", stdin=theirs, stdout=nowhere, stderr=nowhere)
+    os.close(theirs)
+
+
+def watch_exit(pid: int, on_exit: Callable[[int], object]) -> Callable[[], object]:
+    """Have gevent's hub reap a child that was just started. A signal's exit code is negative.
+
+    Returns what to call if the exit is no longer wanted.
+    """
     from gevent import get_hub
 
     loop: Any = get_hub().loop
@@ -122,6 +167,7 @@ def watch_exit(pid: int, on_exit: Callable[[int], object]) -> None:
 
     watcher.start(ended)
     os.kill(os.getpid(), signal.SIGCHLD)  # it may have ended before the hub had a handler
+    return watcher.close  # type: ignore[no-any-return]
 
 
 def _close_lifelines_in_child() -> None:

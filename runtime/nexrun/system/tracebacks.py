@@ -9,6 +9,7 @@ from nexrun.text import shorten
 
 PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _GEVENT = f"{os.sep}gevent{os.sep}"
+_BUILT_IN = (PACKAGE, os.path.dirname(os.__file__), "<frozen")
 _MAX_LEN = 32_000
 
 
@@ -41,16 +42,19 @@ def stack_text(frame: FrameType | None) -> str:
     return "".join(traceback.format_list(frames)).rstrip()
 
 
+def is_users_file(path: str) -> bool:
+    return not (path.startswith(_BUILT_IN) or "site-packages" in path)
+
+
 def users_frames(frame: FrameType | None) -> list[FrameType]:
     """Innermost first, leaving out nexrun, installed packages and the standard library."""
-    foreign = (PACKAGE, os.path.dirname(os.__file__), "<frozen")
     frames = [found for found, _ in traceback.walk_stack(frame)] if frame else []
-    outside = [found for found in frames if not found.f_code.co_filename.startswith(foreign)]
-    own = [found for found in outside if "site-packages" not in found.f_code.co_filename]
+    outside = [found for found in frames if not found.f_code.co_filename.startswith(_BUILT_IN)]
+    own = [found for found in outside if is_users_file(found.f_code.co_filename)]
     return own or outside or frames
 
 
 def _without_ours(stack: list[traceback.FrameSummary]) -> list[traceback.FrameSummary]:
     # The last is gevent's compiled code.
-    ours = (PACKAGE, importlib.__file__, "<frozen importlib", "src/gevent/")
+    ours = (PACKAGE, importlib.__file__, "<frozen importlib", "<frozen runpy", "src/gevent/")
     return [frame for frame in stack if not frame.filename.startswith(ours)]

@@ -120,9 +120,10 @@ class TaskOptions(FrequencyOptions):
         """After downtime run the latest slot within `window` or, with `every`, each of them."""
         return self._set("catch_up", parse_timeout, window)._set("catch_up_every", bool, every)
 
-    def isolated(self) -> Self:
-        """Run in a fresh process: on another core, and killed for certain at the deadline."""
-        return self._set("isolated", bool, True)
+    def isolated(self, *, preload: bool = False) -> Self:
+        """Run as plain Python in a process of its own, which `preload` forks from a loaded one."""
+        self._set("isolated", bool, True)
+        return self._set("preload", bool, True) if preload else self
 
     def on_every_server(self) -> Self:
         """On a shared ledger, run on each host instead of on one."""

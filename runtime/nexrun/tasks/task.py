@@ -56,6 +56,7 @@ class Policy(NamedTuple):
     catch_up: float = 300.0
     catch_up_every: bool = False
     isolated: bool = False
+    preload: bool = False
     on_every_server: bool = False
     keep_runs: int = 1000
     keep_days: float = 30

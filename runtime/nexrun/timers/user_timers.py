@@ -9,7 +9,6 @@ from greenlet import GreenletExit, getcurrent, greenlet
 
 from nexrun import aio
 from nexrun.system.logs import log
-from nexrun.system.tracebacks import full_text
 from nexrun.timers.clock import Clock
 from nexrun.timers.queue import TimerQueue
 
@@ -139,7 +138,7 @@ def _report(id: int, fn: Callable[..., Any], error: BaseException) -> None:
         if KeyboardInterrupt in get_hub().SYSTEM_ERROR:  # Ctrl-C, in a program of the user's own
             get_hub().handle_system_error(type(error), error)
             return
-    log.error("timer failed", timer=id, callback=name_of(fn), exception=full_text(error))
+    log.app_error("timer failed", error, timer=id, callback=name_of(fn))
 
 
 def name_of(fn: Callable[..., Any]) -> str:

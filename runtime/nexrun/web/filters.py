@@ -90,7 +90,7 @@ def rules(policy: Policy) -> list[tuple[str, str]]:
         "Locks": policy.locks and join_words(lock.name for lock in policy.locks),
         "Must succeed": policy.expect_success and f"every {format_duration(policy.expect_success)}",
         "Environments": policy.environments and join_words(policy.environments),
-        "Process": policy.isolated and "isolated",
+        "Process": policy.isolated and f"isolated{', preloaded' * policy.preload}",
         "Hosts": policy.on_every_server and "every server",
     }
     return [(name, str(value)) for name, value in found.items() if value]

@@ -4,6 +4,7 @@ import io
 import logging
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, TextIO
 
@@ -18,6 +19,9 @@ if TYPE_CHECKING:
 
 relay: ContextVar[Callable[[str, str], object] | None] = ContextVar("nexrun_relay", default=None)
 """Takes the output of a command that runs in the daemon for someone else's terminal."""
+
+
+_TAKEN = "_nexrun_logged"
 
 
 def _logged(run: RunContext | None, level: str, event: str, fields: Fields) -> None:
@@ -93,6 +97,19 @@ def route_streams(writer_for: Callable[[int], Callable[[str], object]] | None = 
             setattr(sys, name, Stream(name, real, writer_for(fd) if writer_for else real.write))
 
 
+def _take(record: logging.LogRecord) -> None:
+    """Into its run's output and the log: once, however many handlers it comes by."""
+    if not getattr(record, _TAKEN, False):
+        setattr(record, _TAKEN, True)
+        level = next(
+            (n for n, least in reversed(LEVELS.items()) if record.levelno >= least), "debug"
+        )
+        fields: Fields = {"logger": record.name}
+        if record.exc_info and record.exc_info[1] is not None:
+            fields["exception"] = full_text(record.exc_info[1])
+        _logged(running_run(), level, record.getMessage(), fields)
+
+
 class _Handler(logging.Handler):
     def __init__(self, everything: bool) -> None:
         super().__init__()
@@ -102,19 +119,17 @@ class _Handler(logging.Handler):
         self.lock = None
 
     def handle(self, record: logging.LogRecord) -> bool:
-        if (run := running_run()) is None and not self._everything:
+        if running_run() is None and not self._everything:
             return False
         try:
-            level = next(
-                (n for n, least in reversed(LEVELS.items()) if record.levelno >= least), "debug"
-            )
-            fields: Fields = {"logger": record.name}
-            if record.exc_info and record.exc_info[1] is not None:
-                fields["exception"] = full_text(record.exc_info[1])
-            _logged(run, level, record.getMessage(), fields)
+            _take(record)
         except Exception:
             self.handleError(record)
         return True
+
+    def divert(self, record: logging.LogRecord) -> bool:
+        """A filter for the root's console handlers, which a logger may use without propagating."""
+        return not (self.handle(record) or getattr(record, _TAKEN, False))
 
 
 def route_logging() -> None:
@@ -123,11 +138,20 @@ def route_logging() -> None:
     if not any(isinstance(handler, _Handler) for handler in root.handlers):
         if not root.handlers and root.level == logging.WARNING:
             root.setLevel(min(log.level, logging.INFO))
+        ours = _Handler(everything=not root.handlers)
         for handler in root.handlers:
             if getattr(handler, "stream", None) in (sys.stdout, sys.stderr):
-                handler.addFilter(lambda _: running_run() is None)
-        root.addHandler(_Handler(everything=not root.handlers))
+                handler.addFilter(ours.divert)
+        root.addHandler(ours)
     when_imported("structlog", _route_structlog)
+
+
+def tell_app(event: str, error: BaseException) -> None:
+    """Let the app's log handlers, and Sentry, hear of an error that nexrun itself has logged."""
+    logger = logging.getLogger("nexrun")
+    if logger.hasHandlers():
+        with suppress(Exception):
+            logger.error("%s", event, exc_info=error, extra={_TAKEN: True})
 
 
 def _route_structlog() -> None:

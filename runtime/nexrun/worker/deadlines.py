@@ -21,10 +21,12 @@ from nexrun import aio
 from nexrun.protocol.messages import deadline_passed
 from nexrun.system.logs import log
 from nexrun.system.tracebacks import full_text, stack_text
+from nexrun.worker.background import Background
 from nexrun.worker.run import RunContext, active_run
 
 # From each throw to the next. The first gap is the time that clean-up code gets.
 _THROW_GAPS_SECONDS = (3.0, 0.5, 0.5)
+_THREADS_GRACE_SECONDS = 5.0
 _NO_KEYWORDS: Mapping[str, Any] = {}
 
 abandoned: set[greenlet] = set()
@@ -48,8 +50,10 @@ class CancelScope:
     """One call of users' code. When it is `due`, an exception is thrown into it."""
 
     error: BaseException | None = None
-    throws = timer = 0
+    throws = timer = checks = 0
     deadline = due = inf
+    closed = False
+    _background: Background | None = None
 
     def __init__(self, run: RunContext, timeout: float | None) -> None:
         self.run = run
@@ -58,6 +62,10 @@ class CancelScope:
         if timeout is not None:
             self.deadline = run.owner.clock.monotonic() + timeout
             self._plan(self.deadline)
+
+    def background(self) -> Background:
+        self._background = self._background or Background()
+        return self._background
 
     def cancel(self, reason: str) -> None:
         if self.error is None:
@@ -82,6 +90,7 @@ class CancelScope:
         self.error = self.error or DeadlineExceeded(self.timeout)
         gap = _THROW_GAPS_SECONDS[min(self.throws, len(_THROW_GAPS_SECONDS) - 1)]
         self.throws += 1
+        self._interrupt_background()
         self._plan(self.run.owner.clock.monotonic() + gap)
         return self.error.with_traceback(None)
 
@@ -96,27 +105,53 @@ class CancelScope:
         run.scope = None
         for child in run.children:
             child.kill(block=False)
+        if self._background is not None:
+            run.owner.clock.spawn(self._background.kill_processes)
         event = "code that could not be ended was abandoned"
         log.error(event, task=run.name, run=run.id, stack=stack)
         run.owner.abandon(run, self.error or Cancelled(), stack)
 
+    def wait_for_background(self, error: BaseException) -> None:
+        """The call was cut, and has returned. Its run keeps its locks until its work has ended."""
+        if (background := self._background) is None:
+            return
+        owner, grace_ends = (
+            self.run.owner,
+            self.run.owner.clock.monotonic() + _THREADS_GRACE_SECONDS,
+        )
+        self._interrupt_background()
+        gevent.sleep(0.001)
+        background.kill_processes()
+        while background.busy:
+            if owner.clock.monotonic() > grace_ends:
+                owner.on_threads_left(self.run, error)
+                grace_ends = inf
+            gevent.sleep(0.02)
+        background.kill_processes()  # those that its threads started meanwhile
+
+    def _interrupt_background(self) -> None:
+        if self._background is not None:
+            self.run.owner.clock.soon(self._background.interrupt, Cancelled(str(self.error)))
+
     def _plan(self, due: float) -> None:
         clock = self.run.owner.clock
         clock.cancel(self.timer)
-        self.due, self.timer = due, clock.call_at(due, self._throw)
+        self.due, self.timer = due, 0 if self.closed else clock.call_at(due, self._throw)
 
     def _throw(self) -> None:
-        target = self.target_greenlet()
-        if not self.exhausted or target is not self.greenlet:
+        target, watchdog = self.target_greenlet(), self.run.owner.watchdog
+        if self.error is None and watchdog and watchdog.waits_for_other_coroutine(self):
+            # That time is not charged to it. The watchdog extends the deadline afterwards.
+            self.timer = self.run.owner.clock.call_later(0.05, self._throw)
+        elif not self.exhausted or target is not self.greenlet:
             target.throw(self.next_error())
-            return
-        self.abandon(stack_text(target.gr_frame))
-        if (watchdog := self.run.owner.watchdog) is not None:
-            # Left in its wait, it would be woken again. So break that wait, refuse it any
-            # other, and let the signal suspend it for good.
-            target.switch_out = _refuse_to_wait  # type: ignore[attr-defined]
-            watchdog.check_now()
-            target.throw(Cancelled())
+        else:
+            self.abandon(stack_text(target.gr_frame))
+            if watchdog is not None:
+                # Left in its wait, it would be woken again. So break that wait, refuse it any
+                # other, and let the signal suspend it for good.
+                target.switch_out = _refuse_to_wait  # type: ignore[attr-defined]
+                target.throw(Cancelled())
 
 
 def _refuse_to_wait() -> NoReturn:
@@ -140,7 +175,7 @@ def call_in_scope(
         raise Cancelled(run.cancel_reason)
     scope = run.scope = CancelScope(run, timeout)
     if (watchdog := run.owner.watchdog) is not None:
-        watchdog.announce(run)
+        watchdog.on_call(run)
     pid = os.getpid()
     try:
         result = fn(*args, **kwargs) if kwargs else fn(*args)
@@ -185,15 +220,21 @@ def _close(scope: CancelScope) -> BaseException | None:
     if scope.greenlet in abandoned:
         suspend_forever()
     run, clock = scope.run, scope.run.owner.clock
-    run.scope = None
     clock.cancel(scope.timer)
     if scope.error is None and clock.monotonic() > scope.deadline:
         scope.error = DeadlineExceeded(scope.timeout)
-    if run.children:
-        children, run.children = run.children, ()
-        gevent.killall(children, block=False)
-        gevent.joinall(children, timeout=1)
-    return scope.error
+    # The scope stays while its work is ended, so that the watchdog can end a thread that computes.
+    scope.closed, error = True, scope.error
+    try:
+        if run.children:
+            children, run.children = run.children, ()
+            gevent.killall(children, block=False)
+            gevent.joinall(children, timeout=1)
+        if error is not None:
+            scope.wait_for_background(error)
+    finally:
+        run.scope = scope.error = None
+    return error
 
 
 def cancel(run: RunContext, reason: str) -> None:

@@ -10,9 +10,10 @@ from typing import NoReturn
 import gevent
 
 from nexrun import aio
-from nexrun.system.tracebacks import PACKAGE
+from nexrun.system.tracebacks import PACKAGE, is_users_file
 from nexrun.worker.attempt import call_wrapped
 from nexrun.worker.deadlines import call_in_scope
+from nexrun.worker.threads import POOL_ENTRY
 
 _STDLIB = sysconfig.get_path("stdlib") + os.sep
 # Raising anywhere under these can leave one of their locks held.
@@ -29,6 +30,7 @@ _UNSAFE_IF_INNERMOST = _UNSAFE_PATHS + tuple(
 # Where nexrun calls users' code.
 _ENTRIES = {
     aio.ENTRY,
+    POOL_ENTRY,
     *(fn.__code__ for fn in (call_in_scope, call_wrapped, aio.call)),
 }
 
@@ -43,6 +45,10 @@ def is_safe(frame: FrameType, insist: bool) -> bool:
             return False
         outer = outer.f_back
     return True
+
+
+def is_in_library(frame: FrameType) -> bool:
+    return not is_users_file(frame.f_code.co_filename)
 
 
 def raise_in(frame: FrameType, error: BaseException) -> None:

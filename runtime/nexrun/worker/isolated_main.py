@@ -1,95 +1,137 @@
-"""The process of one isolated attempt. The scheduler ends it; it reports its log and its result."""
+"""The process of one isolated attempt: plain Python, with nothing patched.
 
+It loads the app, waits to be told its run, and reports its log and result. The scheduler ends it.
+"""
+
+import os
 import pickle
 import signal
 import sys
+import time
 from collections.abc import Callable
+from contextlib import suppress
 from types import FrameType
 from typing import Any
 
 import gevent
+from gevent.hub import Hub
 
+from nexrun import aio
 from nexrun.app_location import locate
 from nexrun.errors import NexrunError
 from nexrun.output import Excerpt
 from nexrun.protocol.channel import Connection
-from nexrun.protocol.messages import SUCCEEDED, Printed, RunIsolated, StepDone, Write
+from nexrun.protocol.messages import (
+    SUCCEEDED,
+    LoadIsolated,
+    Printed,
+    Result,
+    RunIsolated,
+    StepDone,
+    Waiting,
+    Write,
+)
 from nexrun.registry import Registry
+from nexrun.system.imports import when_imported
 from nexrun.system.logs import log
 from nexrun.system.state import StateFolder
 from nexrun.tasks.work import Work
 from nexrun.timers.clock import Clock
-from nexrun.timers.real import real_clock
 from nexrun.worker import capture
 from nexrun.worker.attempt import call_for
 from nexrun.worker.deadlines import Cancelled, DeadlineExceeded, call_in_scope
 from nexrun.worker.interrupt import raise_in
-from nexrun.worker.loader import LoadFailed, load
+from nexrun.worker.libraries.psycopg import cancel_psycopg_queries
+from nexrun.worker.loader import LoadFailed, load_plain
 from nexrun.worker.outcome import result_of
-from nexrun.worker.process_setup import own_the_process
-from nexrun.worker.run import RunContext, active_run
+from nexrun.worker.run import RunContext, give_process_to
 from nexrun.worker.watchdog import Watchdog
-
-
-class _Owner:
-    def __init__(self, connection: Connection) -> None:
-        self.clock: Clock = real_clock()
-        self.watchdog: Watchdog | None = None
-        self._connection = connection
-
-    def on_output(self, run: RunContext, stream: str, text: str) -> None:
-        self._connection.send(Printed(0, stream, Excerpt(text)))
-
-    def abandon(self, run: RunContext, error: BaseException, stack: str) -> None:
-        """The scheduler kills the process first."""
 
 
 def main(fd: int) -> None:
     connection = Connection(fd)
-    request = connection.receive()
-    assert isinstance(request, RunIsolated)
-    own_the_process()
-    sys.path[:] = request.path
+    if (app := load_or_report(connection)) is not None:
+        wait_and_attempt(app, connection)
 
+
+def load_or_report(connection: Connection) -> Registry | None:
+    request = connection.receive()
+    assert isinstance(request, LoadIsolated)
+    sys.path[:] = request.path
     log.configure(request.log)
     log.send = lambda line: connection.send(Write(2, line))
-    result = SUCCEEDED
+    aio.use_plain_asyncio()
+    when_imported("psycopg", cancel_psycopg_queries)
     try:
-        _attempt(request, _Owner(connection))
+        app = load_plain(
+            locate(request.app) if request.app else None, StateFolder(request.state_dir)
+        )
     except BaseException as error:
-        result = result_of(error)
-        if isinstance(error, LoadFailed):
-            result = result._replace(reason=error.reason, traceback=str(error))
-        elif result.outcome != "succeeded":  # it may have been sent SIGTERM by someone else
-            result = result._replace(outcome="failed")
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    connection.send(StepDone(0, result))
-
-
-def _attempt(request: RunIsolated, owner: _Owner) -> None:
-    app = load(locate(request.app) if request.app else None, StateFolder(request.state_dir))
-    info, main_greenlet = request.run, gevent.getcurrent()
-    run = RunContext(owner, info.task, info.zone, info.id, info.slot)
-    run.attempt = info.attempt
-    fn, args, kwargs = call_for(app, run, _work(request, app))
-    active_run.set(run)
+        connection.send(StepDone(0, _failure(error)))
+        return None
+    for work in request.pickled_works:
+        with suppress(Exception):  # its own run will fail of this
+            pickle.loads(work)
     capture.route_logging()
+    return app
+
+
+def wait_and_attempt(app: Registry, connection: Connection) -> bool:
+    """False if no run came."""
+    log.send = lambda line: connection.send(Write(2, line))
+    connection.send(Waiting(os.getpid()))
+    try:
+        request = connection.receive()
+    except EOFError:
+        return False
+    assert isinstance(request, RunIsolated)
+    for name, value in request.variables.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+    info = request.run
+    run = RunContext(_Owner(connection), info.task, info.zone, info.id, info.slot)
+    run.attempt = info.attempt
+    give_process_to(run)
+    try:
+        _attempt(app, run, request)
+    except BaseException as error:
+        connection.send(StepDone(0, result := _failure(error)))
+        if result is not SUCCEEDED and not isinstance(error, Cancelled):
+            capture.tell_app(f"task {run.name!r} failed", error)
+    else:
+        connection.send(StepDone(0, SUCCEEDED))
+    return True
+
+
+def _attempt(app: Registry, run: RunContext, request: RunIsolated) -> None:
+    fn, args, kwargs = call_for(app, run, _work(request, app))
+    main_greenlet = gevent.getcurrent()
 
     def end(_: int, frame: FrameType | None) -> None:
-        late = owner.clock.monotonic() >= request.deadline
+        late = time.monotonic() >= request.deadline
         error = DeadlineExceeded(request.timeout) if late else Cancelled("it was told to stop")
-        if frame is not None and gevent.getcurrent() is not gevent.get_hub():
+        if frame is not None and not isinstance(gevent.getcurrent(), Hub):
             raise_in(frame, error)
         else:
             gevent.get_hub().loop.run_callback_threadsafe(main_greenlet.throw, error)
+
+    def stop_handling() -> None:
+        if signal.getsignal(signal.SIGTERM) is end:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
     def body(fn: Callable[..., object], /, *args: Any, **kwargs: Any) -> object:
         if run.scope is not None:
             run.scope.deadline = request.deadline  # only to be read: the scheduler enforces it
         return fn(*args, **kwargs)
 
+    os.register_at_fork(after_in_child=stop_handling)  # a pool ends its processes by SIGTERM
     signal.signal(signal.SIGTERM, end)
-    call_in_scope(run, None, body, (fn, *args), kwargs)
+    try:
+        call_in_scope(run, None, body, (fn, *args), kwargs)
+    finally:
+        stop_handling()
 
 
 def _work(request: RunIsolated, app: Registry) -> Work:
@@ -99,3 +141,40 @@ def _work(request: RunIsolated, app: Registry) -> Work:
     if request.run.task not in app.tasks:
         raise NexrunError("the code on disk no longer defines this task; run `nexrun reload`")
     return app.tasks[request.run.task].work
+
+
+def _failure(error: BaseException) -> Result:
+    """Only the scheduler can say that it was cut: someone else may have sent the SIGTERM."""
+    result = result_of(error)
+    if isinstance(error, LoadFailed):
+        return result._replace(reason=error.reason, traceback=str(error))
+    return result if result is SUCCEEDED else result._replace(outcome="failed")
+
+
+class _PlainClock(Clock):
+    """It has no timers and needs no hub, so any thread may use it."""
+
+    def wall(self) -> float:
+        return time.time() * 1000
+
+    def sleep(self, seconds: float) -> None:
+        gevent.sleep(seconds)  # greenlets that the job has spawned go on
+
+    def _wake(self) -> None:
+        pass
+
+
+class _Owner:
+    def __init__(self, connection: Connection) -> None:
+        self.clock: Clock = _PlainClock(gevent.getcurrent(), time.monotonic)
+        self.watchdog: Watchdog | None = None
+        self._connection = connection
+
+    def on_output(self, run: RunContext, stream: str, text: str) -> None:
+        self._connection.send(Printed(0, stream, Excerpt(text)))
+
+    def abandon(self, run: RunContext, error: BaseException, stack: str) -> None:
+        """The scheduler kills the process first."""
+
+    def on_threads_left(self, run: RunContext, error: BaseException) -> None:
+        """Likewise."""

@@ -1,4 +1,4 @@
-"""Loading the user's app: patch first, import, and check."""
+"""Loading the user's app: import it, and check it."""
 
 import importlib
 import os
@@ -43,11 +43,31 @@ def load(
     chosen: Sequence[str] = (),
     to_serve: bool = False,
 ) -> "Registry":
-    """Timers that the app sets stay frozen until the daemon starts; elsewhere they are dropped.
-
-    `chosen` names the variables over which an option has won.
-    """
+    """Under gevent. `chosen` names the variables over which an option has won."""
     patch()
+    from nexrun.worker import fork_safety
+    from nexrun.worker.hold_warnings import watching_the_load
+    from nexrun.worker.libraries.multiprocessing import make_multiprocessing_cooperate
+
+    make_multiprocessing_cooperate()
+    before = fork_safety.threads_and_connections()
+    with watching_the_load():
+        app = load_plain(target, state, crontabs, chosen, to_serve)
+    if task := next((task for task in app.tasks.values() if task.policy.preload), None):
+        app.cache.close()
+        if problem := fork_safety.problem_since(before):
+            raise task.error(problem)
+    return app
+
+
+def load_plain(
+    target: AppLocation | None,
+    state: StateFolder,
+    crontabs: Crontabs = (),
+    chosen: Sequence[str] = (),
+    to_serve: bool = False,
+) -> "Registry":
+    """Timers that the app sets stay frozen until the daemon starts; elsewhere they are dropped."""
     from nexrun import timers
     from nexrun.registry import Registry
 

@@ -1,9 +1,10 @@
-"""Each run's own working folder and umask, though the process has only one of each.
+"""Each run's own working folder, umask, stdout and stderr, though a process has only one of each.
 
-A run that changes either has both swapped in whenever it gets the loop, and out again after.
+What a run has changed is swapped in whenever it gets the loop, and out again after.
 """
 
 import os
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, wraps
@@ -12,10 +13,31 @@ from typing import Any
 from greenlet import settrace
 
 from nexrun import aio
-from nexrun.worker.run import running_run
+from nexrun.worker.run import RunContext, running_run
 
 _chdir, _umask = os.chdir, os.umask
 _shared: tuple[str, int] | None = None  # while a run's own are in force
+
+
+class Streams:
+    """Two `redirect_stdout` blocks that overlap would each put back what the other had set.
+
+    Assigning to `sys.stdout` calls nothing, so the watchdog's tracer looks at every switch.
+    """
+
+    def __init__(self) -> None:
+        self.out, self.err = sys.stdout, sys.stderr  # those of code outside runs
+        self.run: RunContext | None = None
+
+    def switch_to(self, run: RunContext | None) -> None:
+        if self.run is None:
+            self.out, self.err = sys.stdout, sys.stderr
+        elif sys.stdout is not self.out or sys.stderr is not self.err:
+            self.run.streams = sys.stdout, sys.stderr
+        sys.stdout, sys.stderr = (run and run.streams) or (self.out, self.err)
+        if run is not None:
+            run.streams = None
+        self.run = run
 
 
 def shared_cwd_and_umask() -> tuple[str, int]:
@@ -25,7 +47,6 @@ def shared_cwd_and_umask() -> tuple[str, int]:
 
 @cache
 def separate_runs() -> None:
-    """Call it before the app is imported, if possible: `from os import chdir` keeps the old one."""
     for name in ("chdir", "fchdir", "umask"):
         setattr(os, name, _for_the_run_alone(getattr(os, name)))
     os.supports_fd.add(os.chdir)

@@ -30,6 +30,9 @@ class RunOwner(Protocol):
     def abandon(self, run: Any, error: BaseException, stack: str) -> None:
         """Its greenlet could not be ended, and will never run again."""
 
+    def on_threads_left(self, run: Any, error: BaseException) -> None:
+        """It was cut, and its threads have gone on beyond their grace."""
+
 
 class RunContext:
     """The defaults are on the class, which makes a new one cheap."""
@@ -44,6 +47,8 @@ class RunContext:
     cancel_reason: str | None = None
     children: "tuple[gevent.Greenlet[..., Any], ...]" = ()
     cwd_and_umask: tuple[str, int] | None = None
+    streams: tuple[Any, Any] | None = None
+    """Its own stdout and stderr, while other code has the loop."""
     output: RunOutput | None = None
     _public: "Run | None" = None
 
@@ -151,9 +156,21 @@ class Run:
 active_run: ContextVar[RunContext | None] = ContextVar("nexrun_run", default=None)
 
 
+_only_run: RunContext | None = None
+
+after_each_step: list[Callable[[RunContext], object]] = []
+"""Clean-up for libraries, called in the run's greenlet."""
+
+
+def give_process_to(run: RunContext) -> None:
+    """In an isolated run, every thread is that run's."""
+    global _only_run
+    _only_run = run
+
+
 def running_run() -> RunContext | None:
     """A greenlet may outlive the run that started it, as a shared pool's worker does."""
-    run = active_run.get()
+    run = active_run.get(_only_run)
     return None if run is None or run.ended else run
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from math import inf
 from typing import Any
 
 from nexrun.output import Excerpt
@@ -16,6 +17,7 @@ from nexrun.protocol.messages import (
     Step,
     StepDone,
     ToScheduler,
+    Unfit,
 )
 from nexrun.protocol.status_page import IN_HOOKS, STEPS_REACHED, StatusPage
 from nexrun.registry import Registry
@@ -24,12 +26,15 @@ from nexrun.tasks.task import LAST_HOOKS, Hook, Task
 from nexrun.tasks.work import Shell
 from nexrun.timers.clock import Clock, Waiter
 from nexrun.timers.user_timers import name_of
+from nexrun.worker import capture
+from nexrun.worker.abandoned import AbandonedCode
 from nexrun.worker.attempt import call_for
 from nexrun.worker.deadlines import call_in_scope, cancel
 from nexrun.worker.environment import SharedEnvironment
 from nexrun.worker.event_hooks import EventHooks
+from nexrun.worker.garbage import Collector, clear_frames
 from nexrun.worker.outcome import error_for, result_of
-from nexrun.worker.run import RunContext, active_run
+from nexrun.worker.run import RunContext, active_run, after_each_step
 from nexrun.worker.watchdog import Watchdog
 
 _SEND_OUTPUT_SECONDS = 0.25
@@ -42,6 +47,8 @@ class WorkerRun(RunContext):
     """Its next step. None once the scheduler has detached it."""
     result: Result | None = None
     started = followed = False
+    epoch = 0
+    """The collector's, when its code was first called."""
     waiter: Waiter | None = None
 
 
@@ -59,6 +66,7 @@ class Runner:
         self.clock = clock
         self.runs: dict[int, WorkerRun] = {}
         self.watchdog = Watchdog(page, self.runs) if watched else None
+        self.collector = Collector(clock)
         self.environment = SharedEnvironment(send)
         self.event_hooks = EventHooks(app, self)
         self._app = app
@@ -69,6 +77,7 @@ class Runner:
         self._returned: list[int] = []
         self._report_due = self._orphaned = False
         self._unsent_output: dict[WorkerRun, None] = {}
+        self._abandoned = AbandonedCode(clock, self.runs, send)
 
     def on_start_runs(self, message: StartRuns) -> None:
         found = [self._run_for(*fields, "attempt") for fields in message.runs]
@@ -127,8 +136,13 @@ class Runner:
                 reason = f"{result.reason}; its code could not be ended, and was abandoned"
                 self._call_last_hooks(run, result._replace(reason=reason, traceback=stack))
             self._finish(run)
+            self._after_failure(run)
 
         self.clock.spawn(conclude)
+
+    def on_threads_left(self, run: WorkerRun, error: BaseException) -> None:
+        reason = f"threads of run {run.id} of {run.name!r} go on, though it was cut"
+        self._send(Unfit(reason, run.ticket, result_of(error)))
 
     def can_attempt(self, task: Task) -> bool:
         return not (task.policy.isolated or isinstance(task.work, Shell))
@@ -174,8 +188,15 @@ class Runner:
 
     def _live(self, run: WorkerRun) -> None:
         active_run.set(run)
+        run.epoch = run.epoch or self.collector.epoch
         while run.action is not None and self._take_step(run):
-            if self._do_step(run):
+            over = self._do_step(run)
+            if self.watchdog is not None:
+                for clean_up in after_each_step:
+                    clean_up(run)
+                if run.error is not None:
+                    self._after_failure(run)
+            if over:
                 return self._finish(run)
             if self._orphaned:
                 break
@@ -224,6 +245,10 @@ class Runner:
         except BaseException as error:
             result = run.result = result_of(error)
             run.error = None if result is SUCCEEDED else error
+            if result.outcome in ("failed", "timed_out"):
+                self._tell_app(run, f"task {run.name!r} failed", error)
+            if self.watchdog is not None:
+                clear_frames(error)
             if result is SUCCEEDED and not run.started:
                 result = Result("skipped", "a filter called sys.exit()")
             failed = attempted and result.outcome in ("failed", "timed_out")
@@ -231,6 +256,19 @@ class Runner:
                 return False
         self._call_last_hooks(run, result)
         return True
+
+    def _tell_app(self, run: WorkerRun, event: str, error: BaseException) -> None:
+        """A handler may wait, as one that sends mail does, so it has a deadline as a hook has."""
+        if self.watchdog is not None:
+            with suppress(BaseException):
+                call_in_scope(run, run.task.policy.timeout, capture.tell_app, (event, error))
+
+    def _after_failure(self, run: WorkerRun) -> None:
+        """At once, since a retry or the next run may need the lock that it has left."""
+        if self.watchdog is not None:
+            self.collector.oldest_ended = min(self.collector.oldest_ended, run.epoch)
+            self.collector.collect(after_failure=True)
+            self._abandoned.check()
 
     def _ask_filters(self, run: WorkerRun) -> str | None:
         for hook, wanted in run.task.hooks.filters:
@@ -261,6 +299,7 @@ class Runner:
                 except BaseException as error:
                     fields = {"hook": name_of(hook.fn), "exception": full_text(error)}
                     run.own_output().logged("error", "hook failed", fields)
+                    self._tell_app(run, f"a hook of task {run.name!r} failed", error)
 
     def _finish(self, run: WorkerRun) -> None:
         """Its result leaves the process before any other code runs, which may hold or crash it."""
@@ -275,13 +314,22 @@ class Runner:
                 run.output.flush()
             self._send(StepDone(ticket, run.result, True, self._take_output(run)))
             self.event_hooks.keep_error(run)
-        run.ended = True
         del self.runs[ticket]
+        self._let_go(run)
+
+    def _let_go(self, run: WorkerRun) -> None:
+        run.ended, collector = True, self.collector
+        if run.epoch < collector.oldest_ended and self.watchdog is not None:
+            if collector.oldest_ended == inf:
+                self.clock.spawn(collector.collect)  # after the runs that are ready to start
+            collector.oldest_ended = run.epoch
 
     def _give_back(self, ticket: int) -> None:
         if (run := self.runs.pop(ticket, None)) is not None:
             if run.output is not None:
                 run.output.flush()
+            if run.epoch:
+                self._let_go(run)
             run.ended = True
         self._returned.append(ticket)
         if not self._report_due:

@@ -27,6 +27,7 @@ from nexrun.timers.user_timers import name_of
 from nexrun.worker import capture, deadlines, process_state
 from nexrun.worker.commands import DaemonCommands
 from nexrun.worker.loader import AppError
+from nexrun.worker.process_setup import adapt_python
 from nexrun.worker.run import running_run
 from nexrun.worker.runner import Runner
 
@@ -58,6 +59,9 @@ class Worker:
         when_imported("asyncio", aio.adapt_asyncio)
         gevent.Greenlet.add_spawn_callback(_inherit_context)
         if self.runner.watchdog is not None:
+            adapt_python()
+            log.on_app_error = capture.tell_app
+            self.runner.collector.start()
             self.runner.watchdog.start()
 
     def call_start_hooks(self) -> None:
@@ -134,7 +138,7 @@ class Worker:
             try:
                 aio.call(hook)
             except BaseException as error:
-                log.error("hook failed", hook=name_of(hook), exception=full_text(error))
+                log.app_error("hook failed", error, hook=name_of(hook))
         self.app.sink = None
         finish_deliveries(_EVENT_HOOKS_TIMEOUT_SECONDS)
         self.close()
@@ -142,6 +146,7 @@ class Worker:
     def close(self) -> None:
         if self.runner.watchdog is not None:
             self.runner.watchdog.stop()
+            self.runner.collector.stop()
         gevent.Greenlet.remove_spawn_callback(_inherit_context)
         sys.stdout.flush()
 
