@@ -2,7 +2,7 @@ import runpy
 import sys
 
 USUAL = (
-    *("timers", "peers", "deadlines", "held", "everyday"),
+    *("timers", "peers", "deadlines", "held", "isolated", "failures", "everyday"),
     *("overload", "reloads", "history", "fleet"),
 )
 LONG = ("soak", "crashes", "chaos")

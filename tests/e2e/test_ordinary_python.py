@@ -40,6 +40,24 @@ def test_multiprocessing_works_and_lets_other_runs_go_on(site):
     assert daemon.stop() == 0
 
 
+@pytest.mark.parametrize("where", ["", ".isolated()"])
+def test_a_child_that_is_terminated_as_it_starts_takes_the_signal_for_itself(site, where):
+    site.write(f"""
+        import signal
+
+        def job():
+            for _ in range(30):
+                if not (pid := os.fork()):
+                    time.sleep(600)
+                os.kill(pid, signal.SIGTERM)
+                assert os.waitpid(pid, 0)[1] == signal.SIGTERM
+
+        app.schedule(lambda s: s.call(job).at_start(){where})
+    """)
+    daemon = site.serve()
+    assert daemon.finished("job")["outcome"] == "succeeded" and not daemon.log("replaced")
+
+
 def test_an_alarm_is_refused_in_the_worker(site):
     site.write("""
         from signal import ITIMER_REAL, alarm, setitimer

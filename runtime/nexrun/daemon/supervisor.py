@@ -13,6 +13,7 @@ from nexrun.scheduler.lease import KILL_MARGIN_SECONDS
 from nexrun.scheduler.run import Run
 from nexrun.scheduler.scheduler import Scheduler
 from nexrun.system.logs import log
+from nexrun.system.memory import resident_bytes
 from nexrun.system.spawn import exit_text
 from nexrun.triggers.durations import format_duration
 
@@ -126,7 +127,7 @@ class Supervisor:
         """A worker over the limit is replaced gently, unless it goes on to half as much again."""
         if options.max_memory is None:
             return
-        used, now = worker.memory_bytes(), self._clock.monotonic()
+        used, now = resident_bytes(worker.pid), self._clock.monotonic()
         how_much = f"{used >> 20} MB, past --max-memory"
         if used > options.max_memory * 1.5 and now - worker.born > 1:
             worker.kill(f"took the worker to {how_much}")

@@ -1,9 +1,7 @@
 """The process of one of `serve`'s workers."""
 
-import mmap
 import signal
 from collections.abc import Callable
-from contextlib import suppress
 from math import inf
 from typing import Any, TypeVar
 
@@ -78,11 +76,6 @@ class WorkerProcess(WorkerHandle):
             self.holder_result = Result(holder_outcome, f"it {why}, so its worker was killed")
             log.error(f"the worker is killed: {self.kill_reason}", worker=self.pid)
         self._group.signal(signal.SIGKILL)
-
-    def memory_bytes(self) -> int:
-        with suppress(OSError), open(f"/proc/{self.pid}/statm") as file:
-            return int(file.read().split()[1]) * mmap.PAGESIZE
-        return 0
 
     def _receive(self, message: Any) -> None:
         if isinstance(message, Loaded):

@@ -54,6 +54,7 @@ class IsolatedPool:
         self._spares: list[_Spare] = []
         self._server: ForkServer | None = None
         self._server_due = False
+        self._forked: ForkedProcess | None = None  # for a run that no slot announces
 
     @property
     def environment(self) -> Environment:
@@ -71,6 +72,9 @@ class IsolatedPool:
         if self._server is not None:
             self._server.discard()
             self._server = None
+        if self._forked is not None:
+            self._forked.discard()
+            self._forked = None
 
     def expect(self, spec: TaskSpec) -> None:
         self.forget(spec.name)
@@ -111,6 +115,11 @@ class IsolatedPool:
                 if preload or spare.process.environment == environment:
                     self._remove(spare)
                     return spare.process
+        if preload:
+            self._clock.call_later(_FORK_SECONDS, self._preload)
+            if (forked := self._forked) is not None and forked.exit_code is None:
+                self._forked = None
+                return forked
         return self._start(run.spec, environment)
 
     def _plan(self, group: _Group, seconds: float) -> None:
@@ -181,9 +190,11 @@ class IsolatedPool:
         return process
 
     def _preload(self) -> None:
-        self._server_due = False
+        """Have a fork server, and one child of it at hand."""
+        self._server_due, wanted = False, any(group.preload for group in self._groups.values())
         with suppress(CannotStart, OSError):
-            self._fork_server()
+            if wanted and (self._forked is None or self._forked.exit_code is not None):
+                self._forked = ForkedProcess(self._fork_server())
 
     def _fork_server(self) -> ForkServer:
         if self._server is None or self._server.exit_code is not None:

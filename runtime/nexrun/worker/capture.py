@@ -148,9 +148,11 @@ def route_logging() -> None:
 
 def tell_app(event: str, error: BaseException) -> None:
     """Let the app's log handlers, and Sentry, hear of an error that nexrun itself has logged."""
-    logger = logging.getLogger("nexrun")
-    if logger.hasHandlers():
-        with suppress(Exception):
+    with suppress(Exception):
+        if sentry := sys.modules.get("sentry_sdk"):  # from version 3, it leaves logged errors out
+            sentry.capture_exception(error, extras={"nexrun": event})
+    with suppress(Exception):
+        if (logger := logging.getLogger("nexrun")).hasHandlers():
             logger.error("%s", event, exc_info=error, extra={_TAKEN: True})
 
 

@@ -6,10 +6,13 @@ from math import inf
 from types import FrameType
 from typing import Any
 
+from nexrun.system.libc import trim_heap
+from nexrun.system.memory import resident_bytes
 from nexrun.timers.clock import Clock
 
 # After a full collection, the next waits for so many times its length.
 _PAUSE_AFTER_FAILURE, _PAUSE_AFTER_SUCCESS = 20, 500
+_MAX_GROWTH = 1.25  # or until the process has grown by this factor
 
 
 def clear_frames(error: BaseException) -> None:
@@ -52,6 +55,7 @@ class Collector:
         self._last_epochs = [0, 0, 0]  # by generation, that which its last collection began
         self._full_ended = self._full_seconds = self._began = 0.0
         self._full_due, self._timer = inf, 0
+        self._bytes_after_full = 0
 
     def start(self) -> None:
         gc.callbacks.append(self._on_collection)
@@ -70,8 +74,9 @@ class Collector:
             gc.collect(0 if self._last_epochs[0] <= since else 1)
             return
         pause = _PAUSE_AFTER_FAILURE if after_failure else _PAUSE_AFTER_SUCCESS
-        if (due := self._full_ended + pause * self._full_seconds) <= time.monotonic():
-            gc.collect()
+        due = self._full_ended + pause * self._full_seconds
+        if due <= time.monotonic() or resident_bytes() > self._bytes_after_full * _MAX_GROWTH:
+            self._collect_all()
             return
         gc.collect(1)
         if due < self._full_due:
@@ -80,13 +85,16 @@ class Collector:
             self._timer = self._clock.call_at(due, self._clock.spawn, self._collect_all)
 
     def _collect_all(self) -> None:
-        if self._full_due < inf:  # or there has been one meanwhile
-            gc.collect()
+        self._clock.cancel(self._timer)
+        self._full_due = inf
+        gc.collect()
+        trim_heap()
+        self._bytes_after_full = resident_bytes()
 
     def _on_collection(self, phase: str, info: dict[str, Any]) -> None:
         if phase == "start":
             self.epoch = self._last_epochs[info["generation"]] = self.epoch + 1
             self._began = time.monotonic()
         elif info["generation"] == 2:
-            self._full_ended, self._full_due = time.monotonic(), inf
+            self._full_ended = time.monotonic()
             self._full_seconds = self._full_ended - self._began

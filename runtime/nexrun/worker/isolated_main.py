@@ -41,9 +41,10 @@ from nexrun.worker import capture
 from nexrun.worker.attempt import call_for
 from nexrun.worker.deadlines import Cancelled, DeadlineExceeded, call_in_scope
 from nexrun.worker.interrupt import raise_in
-from nexrun.worker.libraries.psycopg import cancel_psycopg_queries
+from nexrun.worker.libraries.psycopg import cancel_other_threads_queries, cancel_psycopg_queries
 from nexrun.worker.loader import LoadFailed, load_plain
 from nexrun.worker.outcome import result_of
+from nexrun.worker.process_setup import reset_in_forks
 from nexrun.worker.run import RunContext, give_process_to
 from nexrun.worker.watchdog import Watchdog
 
@@ -112,26 +113,27 @@ def _attempt(app: Registry, run: RunContext, request: RunIsolated) -> None:
     def end(_: int, frame: FrameType | None) -> None:
         late = time.monotonic() >= request.deadline
         error = DeadlineExceeded(request.timeout) if late else Cancelled("it was told to stop")
+        cancel_other_threads_queries()
         if frame is not None and not isinstance(gevent.getcurrent(), Hub):
             raise_in(frame, error)
         else:
             gevent.get_hub().loop.run_callback_threadsafe(main_greenlet.throw, error)
 
-    def stop_handling() -> None:
-        if signal.getsignal(signal.SIGTERM) is end:
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    def job_handles_it() -> bool:
+        return signal.getsignal(signal.SIGTERM) is not end
 
     def body(fn: Callable[..., object], /, *args: Any, **kwargs: Any) -> object:
         if run.scope is not None:
             run.scope.deadline = request.deadline  # only to be read: the scheduler enforces it
         return fn(*args, **kwargs)
 
-    os.register_at_fork(after_in_child=stop_handling)  # a pool ends its processes by SIGTERM
+    reset_in_forks({signal.SIGTERM: signal.SIG_DFL}, unless=job_handles_it)
     signal.signal(signal.SIGTERM, end)
     try:
         call_in_scope(run, None, body, (fn, *args), kwargs)
     finally:
-        stop_handling()
+        if not job_handles_it():
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 def _work(request: RunIsolated, app: Registry) -> Work:

@@ -3,7 +3,7 @@
 import os
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cache, wraps
 from typing import Any
 
@@ -12,6 +12,7 @@ from gevent._hub_local import get_hub_if_exists, set_hub, set_loop
 
 from nexrun.system.file_limit import raise_file_limit
 from nexrun.system.imports import when_imported
+from nexrun.system.threads import original
 from nexrun.worker.child_processes import tag_child_processes
 from nexrun.worker.libraries.django import close_django_connections
 from nexrun.worker.libraries.multiprocessing import make_multiprocessing_cooperate
@@ -29,6 +30,26 @@ def own_the_process() -> None:
     raise_file_limit()
     adapt_python()
     os.register_at_fork(after_in_child=_leave_the_daemon_behind)
+    reset_in_forks({signal.SIGTERM: signal.SIG_DFL, signal.SIGINT: signal.default_int_handler})
+
+
+def reset_in_forks(handlers: Mapping[int, Any], unless: Callable[[], bool] = bool) -> None:
+    """A pool ends its processes by SIGTERM, even as they start. So it is blocked until then."""
+    masks: dict[int, set[int]] = {}
+    thread = original("_thread", "get_ident")
+
+    def block() -> None:
+        masks[thread()] = {*signal.pthread_sigmask(signal.SIG_BLOCK, handlers)}
+
+    def unblock() -> None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, masks.pop(thread()))
+
+    def reset() -> None:
+        for number, handler in () if unless() else handlers.items():
+            signal.signal(number, handler)
+        unblock()
+
+    os.register_at_fork(before=block, after_in_parent=unblock, after_in_child=reset)
 
 
 @cache
@@ -72,7 +93,5 @@ def _refusing_alarms(set_timer: Callable[..., Any]) -> Callable[..., Any]:
 
 def _leave_the_daemon_behind() -> None:
     """A job may fork, as multiprocessing does."""
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    signal.signal(signal.SIGINT, signal.default_int_handler)
     sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__
     forget_hub()

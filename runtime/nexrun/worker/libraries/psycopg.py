@@ -6,11 +6,13 @@ from contextlib import suppress
 from functools import wraps
 from typing import Any
 
-from greenlet import GreenletExit
+from greenlet import GreenletExit, getcurrent, greenlet
 
 from nexrun.worker.deadlines import Cancelled, DeadlineExceeded
 
 _CANCEL_TIMEOUT_SECONDS = 1.5  # an isolated run is killed after 2
+
+_waiting: dict[Any, greenlet] = {}
 
 
 def cancel_psycopg_queries() -> None:
@@ -19,6 +21,7 @@ def cancel_psycopg_queries() -> None:
 
     @wraps(wait)
     def wait_or_cancel(connection: Any, *args: Any, **kwargs: Any) -> Any:
+        _waiting[connection] = getcurrent()
         try:
             return wait(connection, *args, **kwargs)
         except (DeadlineExceeded, Cancelled, GreenletExit):
@@ -30,8 +33,18 @@ def cancel_psycopg_queries() -> None:
                     if _is_busy(connection):  # so that a pool replaces it
                         connection.pgconn.finish()
             raise
+        finally:
+            _waiting.pop(connection, None)
 
     psycopg.Connection.wait = wait_or_cancel
+
+
+def cancel_other_threads_queries() -> None:
+    """For an isolated run that is cut: no exception can be thrown into a native thread."""
+    for connection, waiter in list(_waiting.items()):
+        if waiter is not getcurrent():
+            with suppress(Exception):
+                connection.cancel()
 
 
 def _is_busy(connection: Any) -> bool:
