@@ -46,7 +46,7 @@ def failing(objects, size, wait):
 
 
 CASES = {
-    "A 10 MB local, in a cycle": (0, 10**7, 0),
+    "A 10 MB local": (0, 10**7, 0),
     "The same, in runs that overlap": (0, 10**7, 0.025),
     "A small local": (0, 1, 0),
     "The same, beside a heap of 5 million objects": (5 * 10**6, 1, 0),

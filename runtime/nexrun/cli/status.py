@@ -54,9 +54,7 @@ def _facts(found: dict) -> list[tuple[str, str]]:  # type: ignore[type-arg]
                 ("Held", f"an earlier worker, for {format_duration(hold['seconds'])} by {by}")
             )
     if found["set_aside"]:
-        facts.append(
-            ("Stuck", f"{plural(found['set_aside'], 'run')} abandoned; a reload frees them")
-        )
+        facts.append(("Stuck", f"{plural(found['set_aside'], 'run')} abandoned in this worker"))
     if len(found["daemons"]) > 1:
         facts += [
             ("Daemon", "{host}, PID {pid}, {role}".format(**node)) for node in found["daemons"]
