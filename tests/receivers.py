@@ -21,8 +21,10 @@ class Web(BaseHTTPRequestHandler):
         url, length = urlsplit(self.path), int(self.headers["Content-Length"] or 0)
         login, body = self.headers["Authorization"], self.rfile.read(length).decode()
         self.server.got.append(Request(self.command, url.path, parse_qs(url.query), login, body))
-        self.send_response(self.server.statuses.pop(0) if self.server.statuses else 200)
+        answer = self.server.statuses.pop(0) if self.server.statuses else 200  # or a 200's body
+        self.send_response(200 if isinstance(answer, str) else answer)
         self.end_headers()
+        self.wfile.write(answer.encode() if isinstance(answer, str) else b"")
 
     do_GET = do_POST
 

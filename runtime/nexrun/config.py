@@ -51,6 +51,12 @@ def changed_variables(before: Mapping[str, str]) -> list[str]:
     return sorted({name for name, _ in before.items() ^ own_variables().items()})
 
 
+def parse_app_name(value: object) -> str:
+    if not re.fullmatch(r"[a-z0-9_-]{1,50}", name := str(value).strip().lower()):
+        raise ValueError(f"{quoted(value)} is not a name of up to 50 letters, digits, - and _")
+    return name
+
+
 def parse_count(value: object) -> int:
     if not re.fullmatch(r"0*[1-9]\d{0,8}", str(value), re.ASCII):
         raise ValueError(f"{quoted(value)} is not a whole number from 1 up")

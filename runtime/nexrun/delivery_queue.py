@@ -56,12 +56,3 @@ def finish_deliveries(seconds: float) -> None:
     with gevent.Timeout(seconds, False):
         while _busy:
             gevent.sleep(0.01)
-
-
-def with_retries(what: str, attempt: Callable[[], str | None], pauses: tuple[float, ...]) -> None:
-    """`attempt` returns what went wrong, if anything did."""
-    for pause in (0, *pauses):
-        gevent.sleep(pause)
-        if (problem := attempt()) is None:
-            return
-    log.warning(f"{what} was not delivered", error=problem)

@@ -11,7 +11,15 @@ import click
 
 from nexrun.cache import Cache
 from nexrun.command_names import COMMANDS
-from nexrun.config import Limits, changed_variables, own_variables, parse_count, parse_size, setting
+from nexrun.config import (
+    Limits,
+    changed_variables,
+    own_variables,
+    parse_app_name,
+    parse_count,
+    parse_size,
+    setting,
+)
 from nexrun.errors import NexrunError, ScheduleError
 from nexrun.system.state import StateFolder, ambient_folder
 from nexrun.tasks.builder import Schedule, caller, collect
@@ -32,7 +40,7 @@ F = TypeVar("F", bound=Callable[..., object])
 Wrapper = TypeVar("Wrapper", bound=Callable[["Run"], Iterator[object]])
 Definer = Callable[[Schedule], object]
 
-_SETTINGS = {"timezone", "alerts", "heartbeat", "cache_size", *Limits._fields}
+_SETTINGS = {"name", "timezone", "alerts", "heartbeat", "cache_size", *Limits._fields}
 _FORGOTTEN: Any = None  # lets `@app.schedule()` get as far as a clear message
 
 
@@ -47,6 +55,7 @@ class Registry:
     def __init__(
         self,
         *,
+        name: str | None = None,
         timezone: str | tzinfo | None = None,
         alerts: Iterable[str] | str | None = None,
         heartbeat: str | None = None,
@@ -64,6 +73,7 @@ class Registry:
             self.timezone: tzinfo | None = setting("timezone", timezone, parse_zone, None)
         except NexrunError as error:
             raise ScheduleError(str(error)) from None
+        self.name: str = setting("name", name, parse_app_name, "")
         self.alerts: list[str] = setting("alerts", alerts, _urls, [])
         self.heartbeat: str | None = setting("heartbeat", heartbeat, parse_http_url, None)
         usual = Limits()

@@ -146,7 +146,7 @@ def test_a_run_by_hand_delivers_its_pings_before_it_exits(site, listen):
 
 def test_the_heartbeat_comes_each_minute_in_which_the_daemon_works(listen):
     web, clock, working = listen(), VirtualClock(0), iter([True, False, True, True])
-    pings = Pings(clock, Events(), 1, lambda: next(working))
+    pings = Pings(clock, Events(), lambda: next(working))
     pings.set_heartbeat(f"http://{web.address}/alive")
     clock.advance(239)
     pings.set_heartbeat(None)
@@ -186,7 +186,7 @@ def test_event_hooks_get_events_in_order_whatever_other_hooks_do(site):
 
 
 def test_dead_and_stalled_receivers_hold_up_nothing_and_no_secret_is_logged(site, listen):
-    web, refusing = listen(), listen(statuses=[404] * 1000)
+    web, refusing = listen(), listen(statuses=[403] * 1000)
     with socket.socket() as dead, socket.create_server(("127.0.0.1", 0), backlog=500) as stalled:
         dead.bind(("127.0.0.1", 0))
         addresses = [f"127.0.0.1:{each.getsockname()[1]}" for each in (stalled, dead)]
@@ -197,8 +197,7 @@ def test_dead_and_stalled_receivers_hold_up_nothing_and_no_secret_is_logged(site
             from nexrun.observers import pings
 
             pings._TIMEOUT_SECONDS = 600
-            retry = pings.with_retries
-            pings.with_retries = lambda what, attempt, _: retry(what, attempt, ())
+            pings._PAUSES = pings._FAILURE_PAUSES = ()
         """
         site.write(
             f"""
@@ -217,13 +216,56 @@ def test_dead_and_stalled_receivers_hold_up_nothing_and_no_secret_is_logged(site
         daemon.wait_for_log("run finished", 120, outcome="succeeded")
         shown = [site.run("schedule:run", "job", code=1).stderr]
         wait_for(lambda: len(web.got) == 3)
-        daemon.wait_for_log("was not delivered", 4)
+        daemon.wait_for_log("a ping to 127.0.0.1 was not delivered", 4)
+        wait_for(lambda: "undelivered to URL number 3" in site.run("status", code=1).stdout)
         daemon.kill()
     errors = {line["error"] for line in daemon.log("a ping to 127.0.0.1 was not delivered")}
-    assert {error.split("] ")[-1] for error in errors} == {"HTTP status 404", "Connection refused"}
+    assert {error.split("] ")[-1] for error in errors} == {"HTTP status 403", "Connection refused"}
     shown += [daemon.text(), site.run("schedule:list", "--json").stdout]
     shown += [request.body for request in web.got]
+    shown += [file.read_text("latin-1") for file in site.state.glob("ledger.db*")]
     assert SECRET not in "".join(shown)
+
+
+@pytest.mark.parametrize(
+    ("path", "answers", "expected"),
+    [
+        ("/a", ["OK (not found)"] * 2, ["POST /a/start", "POST /a/fail"]),
+        ("/a", ["OK (rate limited)"] * 3, ["POST /a/start", *["POST /a/fail"] * 3]),
+        ("/a", [404, 404], ["POST /a/start", "POST /a/fail"]),
+        ("/api/push/a?status=up&ping=", [], ["GET /api/push/a"]),
+    ],
+    ids=["unknown check", "rate limit", "one URL", "Uptime Kuma"],
+)
+def test_what_monitors_really_answer(site, listen, path, answers, expected):
+    web = listen(statuses=answers)
+    site.setup = "from nexrun.observers import pings; pings._FAILURE_PAUSES = (0, 0, 0)"
+    site.write(f"""
+        job = lambda: 1 / told("go")
+        app.schedule(lambda s: s.call(job).name("job").at_start().ping("http://{web.address}{path}"))
+    """)
+    daemon = site.serve()
+    wait_for(lambda: len(web.got) >= len(expected))
+    site.tell()
+    site.run("schedule:run", "job")
+    wait_for(lambda: len(web.got) > len(expected) and "/start" not in web.got[-1].path)
+    got = [f"{request.method} {request.path}" for request in web.got]
+    assert got[: len(expected)] == expected and not got[-1].endswith("/fail")
+    reported = {line["error"] for line in daemon.log("was not delivered")}
+    assert bool(reported) == any(isinstance(answer, str) for answer in answers)
+    if "push" in path:
+        assert [request.query["status"] for request in web.got] == [["down"], ["up"]]
+    elif 404 in answers:
+        assert got[2:] == ["POST /a"]
+
+
+def test_a_filter_that_raises_is_a_failure_like_any_other(site):
+    site.write("""
+        tell = lambda run: note(repr(run.error))
+        app.schedule(lambda s: s.shell("true").at_start().when(lambda: {}[1]).on_failure(tell))
+    """)
+    assert site.serve().finished("true")["outcome"] == "failed" and site.notes() == ["KeyError(1)"]
+    assert "KeyError" in wait_for(lambda: site.json("schedule:logs", "true")["traceback"])
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Several hosts on one PostgreSQL. A host is a folder with its own state."""
 
 import signal
+import time
 
 import pytest
 
@@ -8,6 +9,7 @@ from tests.harness import wait_for
 from tests.ledger.audit import NOTE_SLOT, audit
 from tests.postgres import PASSWORD, Cable, Server
 
+SHORT_LEASE = "from nexrun.ledger import models; models.LEASE_SECONDS = 12"
 TICKING = """
 schedule.call(note_slot).name("shared").every("100ms")
 schedule.call(note_slot).name("local").every("100ms").on_every_server()
@@ -37,8 +39,9 @@ def tasks(schedule):
 def host(sites, postgres_url):
     """Makes a host, whose daemon is `.daemon`."""
 
-    def make(name, tasks, url=postgres_url, serve=True, wait=True):
+    def make(name, tasks, url=postgres_url, serve=True, wait=True, setup=SHORT_LEASE):
         site = sites(name)
+        site.setup = setup
         site.env |= {"NEXRUN_HOST": name, "NEXRUN_LEDGER": url}
         site.write(APP + tasks.replace("\n", "\n    "))
         site.daemon = site.serve(wait=wait) if serve else None
@@ -150,6 +153,58 @@ def test_the_fleet_rides_out_a_crash_of_postgresql(host):
         for site in hosts:
             site.more_notes("shared")
         stop_and_audit(*hosts)
+
+
+@pytest.mark.slow
+def test_a_daily_job_with_retry_and_a_lock_survives_a_30_second_restart_of_postgresql(host):
+    tasks = """
+soon = time.strftime("%H:%M:%S", time.gmtime(time.time() + 4))
+schedule.call(hold).name("daily").daily_at(soon).retry(2).lock("db")
+"""
+    with Server() as server:
+        site = host("a", tasks, server.new_database(), setup="")
+        site.wait_for_notes(file="entered")
+        server.stop()
+        time.sleep(30)
+        server.start()
+        site.daemon.wait_for_log("the ledger is back")
+        assert site.notes("left") == []
+        site.tell()
+        wait_for(lambda: site.history("daily")[0]["outcome"] == "succeeded")
+        assert site.history("daily")[0]["attempt"] == 1 and len(site.notes("entered")) == 1
+
+
+def test_apps_and_environments_that_share_a_database_stay_apart(host):
+    production, staging = host("a", TICKING), host("b", TICKING, serve=False)
+    staging.env["NEXRUN_ENV"] = "staging"
+    message = staging.refuses("serve")
+    assert "belongs to the environment 'production'" in message and "NEXRUN_NAME" in message
+    source = staging.folder / "app.py"
+    source.write_text(source.read_text().replace("App()", 'App(name="Shop-Staging")'))
+    staging.daemon = staging.serve()
+    slots = staging.wait_for_notes(5, "shared")
+    wait_for(lambda: set(slots) <= set(production.notes("shared")))
+    stranger = host("c", TICKING, serve=False)
+    (stranger.folder / "app.py").write_text(source.read_text())
+    for site, name in ((production, "a"), (staging, "b"), (stranger, "b")):
+        assert {row["host"] for row in site.history("shared")} == {name}
+
+
+def test_hosts_that_disagree_are_named(host):
+    a = host("a", '\nschedule.call(int).name("report").daily_at("02:00")' + TICKING)
+    host("b", '\nschedule.call(int).name("report").daily_at("03:00")')
+    status = a.json("status")
+    assert status["disagreeing"] == {"report": ["a"]}
+    assert status["lacking"] == {"local": ["b"], "shared": ["b"]}
+    assert "report on a" in a.run("status").stdout
+
+
+def test_a_publication_of_all_tables_has_no_effect(host, postgres, postgres_url):
+    postgres.sql("CREATE PUBLICATION p FOR ALL TABLES", postgres_url.rpartition("/")[2])
+    site = host("a", TICKING + '\nschedule.call(int, "x").every("1s").retry(1, 0.3).lock("l")')
+    site.daemon.wait_for_log("task is failing")
+    assert not site.daemon.log("the ledger is down")
+    stop_and_audit(site)
 
 
 def test_a_wrong_password_stops_the_start_and_is_not_shown(host, postgres_url):

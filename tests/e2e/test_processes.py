@@ -128,7 +128,7 @@ def test_no_child_or_grandchild_is_left(site, end):
         daemon.wait_for_log("run finished", 5, outcome="timed_out")
     elif end == "stop":
         assert daemon.stop() == 0
-        assert [run["outcome"] for run in site.history()] == ["cancelled"] * 5
+        assert [run["outcome"] for run in site.history()] == ["interrupted"] * 5
     else:
         daemon.kill()
     wait_for(lambda: all(map(is_gone, pids)))

@@ -171,3 +171,16 @@ def test_a_stop_does_not_keep_the_old_worker_waiting_for_the_new_ones_on_start(s
     assert site.wait_for_notes(2) == ["starting", "old stopped"]
     site.tell()
     assert daemon.process.wait(40) == 0
+
+
+def test_a_reload_names_the_tasks_that_were_added_at_run_time_and_are_gone(site):
+    site.write("""
+        add = lambda name: app.schedule(lambda s: s.call(note, "").name(name).every(0.05))
+        app.on_start(lambda: add("kept"))
+        app.schedule(lambda s: s.call(add, "lost").name("add").yearly())
+    """)
+    daemon = site.serve()
+    site.run("schedule:run", "add")
+    daemon.finished("lost")
+    warning = site.run("reload").stderr
+    assert "'lost'" in warning and "'kept'" not in warning

@@ -73,7 +73,7 @@ def test_a_stop_waits_for_runs(site, number):
 
 @pytest.mark.parametrize("body", ["wait_until_told()", "while True: pass"])
 @pytest.mark.parametrize("how", ["timeout", "second signal"])
-def test_what_is_left_is_cancelled(site, how, body):
+def test_what_is_left_is_cut_and_counts_as_a_failure(site, how, body):
     site.write(WAITING.replace("wait_until_told()", body))
     daemon = site.serve("--stop-timeout", "0.2" if how == "timeout" else "1h", wait=False)
     site.wait_for_notes()
@@ -83,12 +83,12 @@ def test_what_is_left_is_cancelled(site, how, body):
         daemon.process.terminate()
     assert daemon.process.wait(40) == 0
     assert site.notes() == ["began", "finally", "on_stop"]
-    assert [(r["outcome"], r["reason"]) for r in site.history()] == [
-        ("cancelled", "the daemon stopped")
+    assert [(r["outcome"], r["reason"]) for r in site.history("--failed")] == [
+        ("interrupted", "the daemon stopped")
     ]
 
 
-def test_a_stop_cuts_no_hook_and_waits_for_no_distant_retry(site):
+def test_a_stop_starts_no_run_and_leaves_a_distant_retry_to_the_next_daemon(site):
     site.write("""
         def fail_later():
             note("began")
@@ -103,16 +103,28 @@ def test_a_stop_cuts_no_hook_and_waits_for_no_distant_retry(site):
             raise gevent.Timeout
 
         app.on_stop(hopeless), app.on_stop(lambda: note("on_stop"))
-        app.schedule(lambda s: s.call(fail_later).at_start().retry(1, "2h").after(slowly))
+
+        @app.schedule
+        def tasks(s):
+            s.call(fail_later).at_start().retry(1, "2h").after(slowly).without_overlapping()
     """)
     daemon = site.serve("--stop-timeout", "1h")
     site.wait_for_notes()
     daemon.process.terminate()
     daemon.wait_for_log("waiting for 1 run")
+    assert "the daemon is stopping" in site.refuses("schedule:run", "fail_later")
     site.tell()
-    assert daemon.process.wait(40) == 0 and site.notes() == ["began", "hook", "on_stop"]
-    reason = "the daemon stopped while it waited; attempt 1 failed: OSError: no"
-    assert site.history()[0]["reason"] == reason
+    assert daemon.process.wait(40) == 0 and site.notes() == ["began", "on_stop"]
+    (row,) = site.history()
+    assert row["outcome"] == "running" and row["waiting"].startswith("for attempt 2, due ")
+    for command in (["schedule:history"], ["schedule:list"], ["schedule:why", "fail_later"]):
+        assert "waiting" in site.run(*command).stdout
+    assert "run 1 was still running" in site.run("schedule:run", "fail_later", code=1).stderr
+    daemon = site.serve()
+    wait_for(lambda: site.json("status")["waiting"] == 1)
+    site.run("schedule:kill", "1")
+    reason = "killed by an operator; attempt 1 failed: OSError: no"
+    assert site.history()[0]["reason"] == reason and site.notes()[2:] == ["hook"]
 
 
 def test_a_daemon_whose_state_folder_is_removed_stops(site):

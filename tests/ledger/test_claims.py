@@ -1,6 +1,8 @@
 from concurrent.futures import ThreadPoolExecutor
 
-from nexrun.ledger import queries
+import pytest
+
+from nexrun.ledger import definitions, queries
 from nexrun.ledger.database import connect
 from nexrun.ledger.models import MANUAL, Claim, MissReason
 from tests.ledger.writing import DAY, HOUR, SECOND, YEAR, LedgerNode, seconds, slots_in
@@ -92,11 +94,14 @@ def test_a_gap_of_a_year_is_one_row(node):
     assert run.slot == node.now
 
 
-def test_a_gap_is_recorded_while_the_fleet_has_two_schedules(node, rival, t0):
+@pytest.mark.parametrize("connections", ["postgres"], indirect=True)
+def test_only_the_schedule_that_is_in_force_claims_slots(node, rival, t0):
     old = node.register(t0)
-    rival.register(t0, lambda task: task.yearly())
-    node.claim(old, t0 + 4 * SECOND)
-    assert node.summary(t0) == [("missed", 1, 3), ("running", 4, 1)]
+    new = rival.register(t0, lambda task: task.every("2s"))
+    assert node.claim(old, t0 + SECOND) is None and rival.claim(new, t0 + SECOND)
+    assert node.read(definitions.disagreements) == ({"task": ["one"]}, {})
+    rival.register(t0, name="extra")
+    assert node.read(definitions.disagreements).missing == {"extra": ["one"]}
 
 
 def test_slots_in_a_row_with_one_reason_share_a_row(node, t0):

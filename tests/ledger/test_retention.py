@@ -22,7 +22,7 @@ class Unheard:
 def tidy(node, size=2**30):
     """One round of pruning."""
     ledger = OpenLedger(node.me, node.db, InlineThread(), node.db, InlineThread())
-    pruner = Pruner(node.clock, LedgerWriter(node.clock, ledger, Unheard()), size)
+    pruner = Pruner(node.clock, LedgerWriter(node.clock, ledger, Unheard()), {}, size)
     pruner.start()
     node.clock.advance(2)
     pruner.stop()

@@ -93,7 +93,7 @@ def test_a_crash_while_catching_up_goes_on_from_the_next_slot():
         ("00:00", "62m", [("01:00", "succeeded", 1)]),
         ("00:00", "2h", [("01:00", "missed", 1)]),
         ("01:02", "1s", [("01:00", "succeeded", 1)]),
-        ("01:06", "1s", []),
+        ("01:06", "1s", [("01:00", "missed", 1)]),
     ],
 )
 def test_once_at_runs_once_across_restarts(start, downtime, expected):

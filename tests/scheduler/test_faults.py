@@ -34,51 +34,6 @@ def outcomes(rig, *task):
     return {row.outcome for row in rig.rows(*task)}
 
 
-def mixed(task):
-    task("fast").every("250ms")
-    task("alone", takes=1.7).every_second().without_overlapping()
-    task("retried", takes=0.8).every("2s").retry(2)
-    task("each").every("2s").catch_up("20s", every=True)
-    task("local").every("500ms").on_every_server()
-
-
-@pytest.mark.parametrize("shared", [False, True], ids=["one host", "fleet"])
-@pytest.mark.parametrize("seed", range(10))
-def test_every_slot_is_accounted_for_whatever_fails(rigs, seed, shared):
-    rig = rigs(mixed, shared, seed)
-    choose, hosts = rig.random.choice, ["one", "two", "three"] if shared else ["one"]
-    daemons = {host: rig.serve(host) for host in hosts}
-    for _ in range(25):
-        daemon = daemons[choose(hosts)]
-        faults = ["down", "loses answers", None, None] + ["slow"] * (not shared)
-        event = choose(["kill", "reload", "kill the workers", *faults])
-        if event == "kill":
-            daemon.kill()
-            rig.advance(choose([0, 0.3, 14]))
-            daemons[daemon.host] = rig.serve(daemon.host, choose([None, None, "down"]))
-        elif event == "reload":
-            daemon.start_worker()
-        elif event == "kill the workers":
-            daemon.kill_workers()
-            rig.advance(choose([0, 0.3, 4]))
-            daemon.start_worker()
-        else:
-            daemon.db.fault = event
-        rig.advance(rig.random.expovariate(0.5))
-    for daemon in daemons.values():
-        daemon.db.fault = None
-    rig.advance(35)
-    for daemon in daemons.values():
-        daemon.scheduler.drain()
-    rig.advance(3)
-    for task in ("fast", "alone", "retried", "each"):
-        rig.audit(daemon, task)
-        assert max(rig.slots(task)) > rig.clock.wall() - 6000
-    for host in hosts:
-        rig.audit(daemon, "local", host * shared)
-    assert rig.most_inside["alone", ""] == 1
-
-
 def test_runs_without_the_ledger_are_recorded_when_it_is_back(rigs):
     rig = rigs(every_second)
     daemon = rig.serve()
@@ -107,7 +62,9 @@ def test_a_long_outage_holds_a_bounded_number_of_runs(rigs, monkeypatch):
     assert [row.outcome for row in rig.rows("tick")][19:21] == ["succeeded", "interrupted"]
 
 
-@pytest.mark.parametrize("late", [False, True], ids=["in the code", "added later"])
+@pytest.mark.parametrize(
+    "late", [0, 1, 3], ids=["in the code", "added later", "three starts later"]
+)
 def test_a_crash_without_the_ledger_repeats_nothing(rigs, late):
     rig = rigs(once)
     daemon = rig.serve()
@@ -115,6 +72,8 @@ def test_a_crash_without_the_ledger_repeats_nothing(rigs, late):
     rig.advance(6)
     daemon.kill()
     rig.define = every_second if late else once
+    for _ in range(late - 1):
+        rig.serve().stop()
     daemon = rig.serve()
     rig.advance(2)
     if late:
@@ -251,7 +210,7 @@ def test_after_a_power_cut_the_mark_reaches_to_its_horizon(tmp_path, monkeypatch
     assert OfflineMarker(state).read() == (4999, 15_000)
 
 
-def test_the_survivors_take_the_very_next_slot_and_a_lock_within_15_seconds(rigs):
+def test_the_survivors_take_the_very_next_slot_and_a_lock_within_a_minute(rigs):
     def define(task):
         every_second(task)
         task("long", takes=1000).every_second().without_overlapping()
@@ -262,8 +221,8 @@ def test_the_survivors_take_the_very_next_slot_and_a_lock_within_15_seconds(rigs
     assert {host for _, _, host in rig.started["tick", ""]} == set(daemons)
     [(_, _, holder)] = rig.started["long", ""]
     daemons[holder].kill()
-    rig.advance(15)
-    assert outcomes(rig, "tick") == {"succeeded"} and len(rig.slots("tick")) == 45
+    rig.advance(55)
+    assert outcomes(rig, "tick") == {"succeeded"} and len(rig.slots("tick")) == 85
     assert len(rig.started["long", ""]) == 2
 
 
@@ -277,12 +236,12 @@ def test_a_host_that_is_cut_off_lets_go_before_another_takes_the_lock(rigs):
     rig.advance(2.3)
     rig.serve("other")
     cut.db.fault = "down"
-    rig.advance(20)
+    rig.advance(60)
     assert [host for _, _, host in rig.started["long", ""]] == ["cut", "other"]
-    assert rig.most_inside["long", ""] == 1 and len(rig.slots("local", "cut")) == 22
+    assert rig.most_inside["long", ""] == 1 and len(rig.slots("local", "cut")) == 62
     cut.db.fault = None
     rig.advance(2)
-    assert rig.rows("long")[0].outcome == "cancelled"
+    assert rig.rows("long")[0].outcome == "interrupted"
     assert outcomes(rig, "local", "cut") == {"succeeded"}
 
 

@@ -28,7 +28,7 @@ def check(context: CliContext, crontabs: list[tuple[str, bool]], as_json: bool) 
     app = context.app(crontabs)
     from nexrun.daemon.options import Options
     from nexrun.ledger.database import is_postgres
-    from nexrun.observers.alerts import receivers
+    from nexrun.observers.receivers import receivers
     from nexrun.protocol.codec import encode
     from nexrun.protocol.messages import AddTasks
     from nexrun.tasks.dst_report import next_changes

@@ -2,14 +2,15 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import TYPE_CHECKING
 
 from nexrun.app_location import DEFAULT, AppLocation, locate, require, state_of
 from nexrun.cli.display import echo_err, stdout_to_stderr
+from nexrun.config import parse_app_name, setting
 from nexrun.errors import NexrunError
-from nexrun.system.state import LEDGER_URL, StateFolder
+from nexrun.system.state import APP_NAME, LEDGER_URL, StateFolder
 
 if TYPE_CHECKING:
     from nexrun.ledger.database import Database
@@ -43,6 +44,16 @@ class CliContext:
         """Loading the app may set the variable."""
         return os.environ.get("NEXRUN_LEDGER", "").strip() or self.state.read(LEDGER_URL)
 
+    def _app_name(self) -> str:
+        """As for the URL. On a host that has never served, only the app may know it."""
+        known = self.state.has(LEDGER_URL) or self.state.has(APP_NAME)
+        if self._loaded is None and not (known or os.environ.get("NEXRUN_NAME")) and self.target:
+            with suppress(NexrunError):
+                self.app()
+        if self._loaded is not None and not (known and not self._loaded.name):
+            return self._loaded.name
+        return setting("name", None, parse_app_name, "") or self.state.read(APP_NAME)
+
     def target_beside(self, crontabs: "Crontabs") -> AppLocation | None:
         """Crontabs run by themselves, unless an app is named too."""
         return None if crontabs and self._app is None else require(self.target)
@@ -68,13 +79,14 @@ class CliContext:
 
     @cached_property
     def _db(self) -> "Database":
-        from nexrun.ledger.database import connect
+        from nexrun.ledger.database import connect, is_postgres
 
-        return connect(self.ledger_url, self.state, timeout=3)
+        name = self._app_name() if is_postgres(self.ledger_url) else ""
+        return connect(self.ledger_url, self.state, timeout=3, app_name=name)
 
     @contextmanager
     def ledger(self, writing: bool = False) -> "Iterator[LedgerAPI]":
-        """Reading leaves no ledger behind where there was none."""
+        """Reading leaves no ledger behind where there was none, and nothing here migrates one."""
         from nexrun.ledger import schema
         from nexrun.operations.ledger_api import LedgerAPI
 
@@ -86,8 +98,9 @@ class CliContext:
             found = schema.format_of(db)
         if not found and not writing:
             raise empty
-        with db.transaction(writing or found < len(schema.MIGRATIONS)):
-            schema.migrate(db)
+        with db.transaction(writing):
+            if not found and not schema.format_of(db):
+                schema.migrate(db)
             yield LedgerAPI(db, self.state)
 
 

@@ -9,7 +9,6 @@ from nexrun.cli.context import CliContext
 from nexrun.cli.display import echo, echo_err, json_option, show_json
 from nexrun.cli.parameters import DURATION
 from nexrun.errors import NotFound, Unavailable
-from nexrun.ledger.controls import KILLED, request_kill
 from nexrun.operations.ledger_api import Json, await_end, pick
 from nexrun.system import ipc
 
@@ -93,9 +92,7 @@ def kill(context: CliContext, target: str, as_json: bool) -> None:
 def _kill_from_outside(context: CliContext, target: str) -> list[Json]:
     """For a run of `schedule:run`, or of another host."""
     with context.ledger(writing=True) as ledger:
-        ids = [row.id for row in ledger.targets(target)]
-        for id in ids:
-            request_kill(ledger.db, id, KILLED)
+        ids = ledger.kill(target)
 
     def look() -> list[Json]:
         with context.ledger() as ledger:

@@ -17,7 +17,7 @@ COLOURS = {
     **dict.fromkeys(("succeeded", "healthy"), "green"),
     **dict.fromkeys(("failed", "timed_out", "interrupted", "failing", "unhealthy"), "red"),
     **dict.fromkeys(("cancelled", "skipped", "missed", "paused", "overdue"), "yellow"),
-    "running": "cyan",
+    **dict.fromkeys(("running", "waiting"), "cyan"),
 }
 _MAX_WIDTH = 100
 _MIN_WIDTH = 8

@@ -65,10 +65,10 @@ def _cells(row: RunRow) -> dict[str, object]:
         "Run": row.id,
         "Task": row.task,
         "Scheduled for": plain_time(row_as_json(row)["scheduled_for"]),
-        "Outcome": row.outcome,
+        "Outcome": row.state,
         "Took": took,
         "Host": row.host,
-        "Reason": ": ".join(filter(None, (slots, attempt, row.reason))),
+        "Reason": ": ".join(filter(None, (slots, attempt, row.waiting or row.reason))),
     }
 
 
@@ -107,8 +107,14 @@ def _show_end(run: Json) -> None:
         echo(run["traceback"])
     sys.stdout.flush()
     for past in run["attempts"]:
-        echo_err("Attempt {attempt} {outcome}: {reason}".format(**past))
-    echo_err(f"Outcome: {run['outcome']}" + (f" ({run['reason']})" if run["reason"] else ""))
+        when = f", at {plain_time(past['finished_at'])}" if past["finished_at"] else ""
+        echo_err(f"Attempt {past['attempt']} {past['outcome']}{when}: {past['reason']}")
+        if past["traceback"] not in ("", run["traceback"]):
+            echo_err(past["traceback"])
+    state, reason = (
+        ("waiting", run["waiting"]) if run["waiting"] else (run["outcome"], run["reason"])
+    )
+    echo_err(f"Outcome: {state}" + (f" ({reason})" if reason else ""))
 
 
 @click.command("schedule:why")

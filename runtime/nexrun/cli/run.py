@@ -62,6 +62,8 @@ def run(
         screen.finish()
     if as_json:
         show_json(result)
+    elif result.get("waiting"):
+        echo_err(f"Run {result['id']} is stored, for a daemon to go on with: {result['waiting']}")
     else:
         if result["traceback"]:
             echo_err(result["traceback"])

@@ -37,6 +37,8 @@ def status(context: CliContext, as_json: bool) -> None:
 
 def _facts(found: dict) -> list[tuple[str, str]]:  # type: ignore[type-arg]
     work = f"{plural(found['tasks'], 'task')}, {found['running']:,} running"
+    if waiting := found.get("waiting"):
+        work += f" ({waiting:,} of them waiting)"
     facts = [
         ("Up", f"{format_duration(found['uptime'])} on {found['host']}, nexrun {found['version']}"),
         ("Work", f"{work}, {plural(found['timers'], 'timer')}, loop lag {found['loop_lag_ms']} ms"),
@@ -47,6 +49,10 @@ def _facts(found: dict) -> list[tuple[str, str]]:  # type: ignore[type-arg]
     for label, names in (("Missed", missed), ("Paused", paused)):
         if names:
             facts.append((label, shorten(", ".join(names), 300)))
+    for label, key, words in (("Differs", "disagreeing", "on"), ("Partial", "lacking", "not on")):
+        if tasks := found.get(key):
+            each = (f"{name} {words} {', '.join(hosts)}" for name, hosts in tasks.items())
+            facts.append((label, shorten("; ".join(each), 300)))
     for hold in found["held"]:
         if hold["worker_pid"] != found["worker_pid"]:
             by = f"run {hold['run']} of {hold['task']!r}" if hold["run"] else "other code"

@@ -58,7 +58,7 @@ def _view(found: dict[str, Any]) -> Group:
         f"lag {found['loop_lag_ms']} ms"
     )
     running = (
-        (r["task"], r["id"], span(r["started"], now), r["attempt"], r["host"])
+        (r["task"], r["id"], span(r["started"], now), r["attempt"], r["host"], r.get("waiting"))
         for r in found["going"]
     )
     recent = (
@@ -68,7 +68,7 @@ def _view(found: dict[str, Any]) -> Group:
     return Group(
         Text.assemble((found["state"], f"bold {COLOURS[found['state']]}"), printable(summary)),
         *(Text(printable(problem), "red") for problem in found["problems"]),
-        *_table(("Running", "Run", "For", "Attempt", "Host"), running),
+        *_table(("Running", "Run", "For", "Attempt", "Host", "Waiting"), running),
         *_table(("Next", "In"), ((name, span(now, slot)) for slot, name in found["coming"][:5])),
         *_table(("Recent", "Run", "Outcome", "Took", "Reason"), recent),
     )

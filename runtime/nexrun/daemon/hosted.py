@@ -18,7 +18,7 @@ from nexrun.scheduler.worker_handle import WorkerHandle
 from nexrun.system import ipc
 from nexrun.system.logs import log
 from nexrun.system.spawn import become_supervisor, kill_children
-from nexrun.system.state import LEDGER_URL, StateFolder
+from nexrun.system.state import StateFolder
 from nexrun.timers.real import real_clock
 
 _CLEAN_UP_SECONDS = 6.0  # for a cancelled run to be abandoned, if it must
@@ -79,7 +79,7 @@ class HostedDaemon:
             self._runtime.wait_for_ledger()
             listener = None
             if client is None:
-                self._state.write(LEDGER_URL, self._request.ledger)
+                self._runtime.tell_commands_the_ledger()
                 listener = ipc.listen(self._state, ipc.CONTROL)
         except NexrunError as error:
             self._connection.send(Failed(str(error)))

@@ -11,6 +11,7 @@ from nexrun.observers import log_lines, mail
 from nexrun.observers.alerts import Alerts
 from nexrun.observers.event_hooks import EventForwarder
 from nexrun.observers.pings import Pings
+from nexrun.observers.receivers import receivers
 from nexrun.operations.daemon_api import DaemonAPI
 from nexrun.protocol.messages import (
     AddTasks,
@@ -25,7 +26,7 @@ from nexrun.scheduler.open_ledger import open_ledger
 from nexrun.scheduler.scheduler import Scheduler
 from nexrun.scheduler.worker_handle import WorkerHandle
 from nexrun.system.logs import log
-from nexrun.system.state import StateFolder
+from nexrun.system.state import APP_NAME, LEDGER_URL, StateFolder
 from nexrun.timers.real import real_clock
 
 _ALERT_FLUSH_TIMEOUT_SECONDS = 5.0
@@ -54,7 +55,7 @@ class Runtime:
         self.clock = real_clock()
         self.scheduler = scheduler = Scheduler(
             self.clock,
-            open_ledger(state, ledger, role),
+            open_ledger(state, ledger, settings.name, role),
             state.locks,
             settings.limits,
             app,
@@ -63,13 +64,15 @@ class Runtime:
         self.api = DaemonAPI(scheduler, state)
         self.cancel_at = inf
         """Once it is stopping: when the runs that are left are cancelled."""
-        self._cancel_reason = STOPPED
-        self._alerts = Alerts(scheduler.events, scheduler.writer.me.host, self.api.describe_hold)
-        self._pings = Pings(self.clock, scheduler.events, scheduler.writer.me.id, self._is_working)
+        self.app_name = settings.name
+        self._state, self._ledger_url = state, ledger
+        self._kill_reason = ""
+        self._alerts = Alerts(scheduler, self.api.describe_hold)
+        self._pings = Pings(self.clock, scheduler.events, self._is_working)
         self._event_hooks = EventForwarder(scheduler.events, scheduler.dispatcher)
         log_lines.attach(scheduler.events)
         mail.attach(scheduler.events)
-        self._alerts.send_to(settings.alerts)
+        self._alerts.send_to(receivers(settings.alerts))
 
     def join(self) -> None:
         """Make the first write. A ledger that is only out of reach is tried again later."""
@@ -82,6 +85,10 @@ class Runtime:
         if isinstance(error := self.scheduler.writer.error, LedgerFormatError | LedgerAccessError):
             raise error
 
+    def tell_commands_the_ledger(self) -> None:
+        self._state.write(LEDGER_URL, self._ledger_url)
+        self._state.write(APP_NAME, self.app_name)
+
     def wait_for_fork_server(self) -> None:
         """So that it has the same code as the worker, whatever is deployed next."""
         while self.scheduler.executor.isolated.preloading and not self.scheduler.draining:
@@ -93,9 +100,9 @@ class Runtime:
         scheduler = self.scheduler
         scheduler.set_limits(settings.limits)
         self.api.app_zone = settings.timezone
-        self._alerts.send_to(settings.alerts)
         self._pings.expect(ready.tasks)
         scheduler.use_worker(worker, ready.tasks, run_at_start)
+        self._alerts.send_to(receivers(settings.alerts))
         self._event_hooks.on_new_worker(ready.has_event_hooks)
         self._pings.set_heartbeat(settings.heartbeat if scheduler.scheduling else None)
 
@@ -104,8 +111,8 @@ class Runtime:
             self._pings.expect(message.tasks)
         self.scheduler.receive(worker, message)
 
-    def stop(self, timeout: float, reason: str = "") -> None:
-        """Start nothing more, and allow what is running this long."""
+    def stop(self, timeout: float, kill_reason: str = "") -> None:
+        """Start nothing more, and allow what is running this long. An operator gives a reason."""
         if not self.scheduler.draining:
             self.scheduler.drain()
             self._pings.set_heartbeat(None)
@@ -113,7 +120,7 @@ class Runtime:
                 worker.link.send(Drain())
             log_lines.note_waiting(self.scheduler.executor.runs)
         self.cancel_at = min(self.cancel_at, self.clock.monotonic() + timeout)
-        self._cancel_reason = reason or STOPPED
+        self._kill_reason = self._kill_reason or kill_reason
 
     def wait_for_runs(self, give_up: Callable[[float], bool]) -> None:
         """After `stop`. `give_up` gets the seconds since what is left was cancelled."""
@@ -122,18 +129,21 @@ class Runtime:
             if dispatcher.current is None and not dispatcher.closed:
                 dispatcher.close()
             if (late := self.clock.monotonic() - self.cancel_at) < 0:
-                scheduler.cancel_runs(f"{STOPPED} while it waited", waiting_past=self.cancel_at)
+                scheduler.interrupt_runs(STOPPED, waiting_past=self.cancel_at)
             elif give_up(late):
                 break
             else:
-                scheduler.cancel_runs(self._cancel_reason)
+                for run in list(scheduler.executor.runs) if self._kill_reason else ():
+                    scheduler.executor.cancel(run, self._kill_reason)
+                scheduler.interrupt_runs(STOPPED)
                 for worker in () if cancelled else dispatcher.workers:
-                    worker.link.send(CancelCommands(self._cancel_reason))
+                    worker.link.send(CancelCommands(STOPPED))
                 cancelled = True
             self.clock.sleep(0.02)
         scheduler.writer.flush_and_wait()  # for the events that only a written result gives
 
     def close(self) -> None:
+        self._alerts.finish(_ALERT_FLUSH_TIMEOUT_SECONDS)
         self.scheduler.close()
         finish_deliveries(_ALERT_FLUSH_TIMEOUT_SECONDS)
 

@@ -23,7 +23,7 @@ from nexrun.system import ipc, libc
 from nexrun.system.background_writer import BackgroundWriter
 from nexrun.system.logs import log
 from nexrun.system.spawn import Child, become_supervisor, kill_children, start_worker
-from nexrun.system.state import LEDGER_URL, StateFolder
+from nexrun.system.state import StateFolder
 from nexrun.text import join_words, plural
 from nexrun.timers.real import real_clock
 from nexrun.triggers.durations import format_duration
@@ -133,7 +133,7 @@ class Daemon:
         self._begin(worker, loaded)
         self._runtime.wait_for_ledger()
         self._runtime.wait_for_fork_server()
-        state.write(LEDGER_URL, options.ledger)
+        self._runtime.tell_commands_the_ledger()
         if self._web is not None:
             self._web.start()
         gc.freeze()
@@ -163,7 +163,7 @@ class Daemon:
 
     def _replace(self, is_reload: bool) -> ipc.Message:
         """The new worker loads; the old one's timers stop; the new one starts and takes over."""
-        from nexrun.observers.alerts import receivers
+        from nexrun.observers.receivers import receivers
 
         if is_reload:
             self._systemd.reloading()
@@ -171,7 +171,8 @@ class Daemon:
         try:
             loaded = worker.expect(Loaded)
             receivers(loaded.settings.alerts)
-            if changed := self._options.needing_restart(self._resolve(loaded)):
+            changed = self._options.needing_restart(self._resolve(loaded))
+            if changed := changed + ["its name"] * (loaded.settings.name != self._runtime.app_name):
                 problem = f"the app now sets {join_words(changed)} otherwise; that takes a restart"
                 if is_reload:
                     raise NexrunError(problem)
@@ -217,7 +218,7 @@ class Daemon:
         self._check()
 
     def _announce(self, event: str, **facts: object) -> ipc.Message:
-        count, warnings = len(self._runtime.scheduler.tasks), self._runtime.api.missing_tasks()
+        count, warnings = len(self._runtime.scheduler.tasks), self._runtime.api.task_warnings()
         worker = self._current and self._current.pid
         libc.trim_heap()
         log.info(event, tasks=count, pid=os.getpid(), worker=worker, **facts)

@@ -140,7 +140,7 @@ class Supervisor:
         elif worker.retired and now > worker.cancel_at:
             worker.kill_at = min(worker.kill_at, now + STOP_MARGIN_SECONDS)
             for run in list(filter(None, worker.runs.values())):
-                self._scheduler.executor.cancel(run, "its worker had grown past --max-memory")
+                self._scheduler.executor.interrupt(run, "its worker had grown past --max-memory")
 
     def _exit_if_idle(self, worker: WorkerProcess) -> None:
         """A cut run whose threads go on does not count: the exit is what ends them."""

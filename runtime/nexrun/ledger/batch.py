@@ -1,13 +1,34 @@
 """A scheduler's writes: one request is one transaction, and gives one result."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from nexrun.ledger import claims, controls, locks, nodes, registration, results, schema
+from nexrun.ledger import (
+    alerts,
+    claims,
+    controls,
+    health,
+    locks,
+    nodes,
+    registration,
+    results,
+    schema,
+    waits,
+)
 from nexrun.ledger.database import Database, LedgerError, LedgerFormatError
-from nexrun.ledger.models import Claim, HealthChange, Node, Pause, RunRecord, Span, TaskState
-from nexrun.ledger.registration import Registration
+from nexrun.ledger.models import (
+    Alert,
+    Claim,
+    HealthChange,
+    Node,
+    Pause,
+    Progress,
+    Registration,
+    RunRecord,
+    Span,
+    TaskState,
+)
 from nexrun.ledger.retention import ROW_BYTES
 from nexrun.ledger.transaction import WriteTransaction
 from nexrun.timers.clock import Clock
@@ -23,10 +44,12 @@ class WriteRequest:
     claims: list[Claim] = field(default_factory=list)
     unrecorded: Span | None = None
     """Slots that may have started offline."""
-    progress: dict[RunRecord, None] = field(default_factory=dict)
+    progress: dict[RunRecord, Progress] = field(default_factory=dict)
     results: list[RunRecord] = field(default_factory=list)
     locks: list[tuple[str, int]] = field(default_factory=list)
     queries: list[Callable[[WriteTransaction], Any]] = field(default_factory=list)
+    alerts: list[Alert] = field(default_factory=list)
+    receivers: Sequence[str] = ()
     pauses_version: int = -1
 
 
@@ -41,6 +64,9 @@ class WriteResult:
     registered: list[Registration] = field(default_factory=list)
     run_ids: list[list[int]] = field(default_factory=list)
     lock_holders: Mapping[str, int] = field(default_factory=dict)
+    still_ours: Collection[int] = ()
+    """Among the runs whose progress it had."""
+    has_alerts: bool = False
     answers: list[Any] = field(default_factory=list)
     health_changes: list[HealthChange] = field(default_factory=list)
     lost: Mapping[str, int] = field(default_factory=dict)
@@ -64,7 +90,8 @@ def write(db: Database, me: Node, clock: Clock, request: WriteRequest) -> WriteR
                 result.server_offset_ms = server_time - answered_ms, server_time - asked_ms
             if request.join:
                 schema.migrate(db)
-            _apply(WriteTransaction(db, me, server_time or clock.wall()), request, result)
+            tx = WriteTransaction(db, me, server_time or clock.wall(), request.receivers)
+            _apply(tx, request, result)
     except (LedgerError, LedgerFormatError) as error:
         result.error = error
     return result
@@ -77,28 +104,49 @@ def _apply(tx: WriteTransaction, request: WriteRequest, result: WriteResult) -> 
         result.taken_for_dead = not request.join
         result.last_served = nodes.join(tx)
     for span in request.unconfirmed_ids:
-        nodes.interrupt(tx, "the ledger's answer to the claim was lost", me.id, span)
-    if request.register:
-        result.registered = registration.register(tx, request.register)
-    if request.claims:
-        keys = {
-            task: new.key for task, new in zip(request.register, result.registered, strict=True)
-        }
-        result.run_ids = claims.claim(tx, request.claims, keys, request.unrecorded)
-        if request.register:  # again, for the cursors as these claims leave them
-            result.registered = registration.register(tx, request.register)
+        waits.recover_unconfirmed(tx, span)
+    if request.unrecorded is not None:
+        claims.note_unrecorded(tx, request.unrecorded)
+        waits.distrust(tx, request.unrecorded[1])
+    _register_and_claim(tx, request, result)
     claimed = [(tx.first_id - 1, tx.next_id - 1)] if tx.next_id > tx.first_id else []
     if request.progress:
-        results.save_progress(tx, request.progress)
+        result.still_ours = results.save_progress(tx, request.progress)
     if request.results:
         results.finish(tx, request.results)
     if request.locks:
         result.lock_holders = locks.take(tx, request.locks)
     result.answers = [query(tx) for query in request.queries]
+    health.update(tx)
+    tx.alerts += request.alerts
+    alerts.store(tx)
     tx.close()
+    result.has_alerts = bool(tx.alerts)
     result.claimed_ids, result.taken_over_ids, result.next_id = claimed, tx.taken_over, tx.next_id
     result.health_changes, result.lost = tx.health_changes, tx.lost
     result.added_bytes = tx.size + ROW_BYTES * (tx.next_id - tx.first_id)
     result.pauses_version = controls.pauses_version(db) if request.queries else tx.pauses_version
     if result.pauses_version != request.pauses_version:
         result.pauses = controls.pauses(db)
+
+
+def _register_and_claim(tx: WriteTransaction, request: WriteRequest, result: WriteResult) -> None:
+    """In the order in which they were made: a claim under an old schedule, before its change."""
+    tasks, done = request.register, 0
+    if not tasks:
+        result.run_ids = claims.claim(tx, request.claims) if request.claims else []
+        return
+    ends = (
+        {task: end for end, task in reversed(list(enumerate(tasks, 1)))} if request.claims else {}
+    )
+    ready: list[Claim] = []
+    for claim in request.claims:
+        if (needed := max((ends[task] for task in claim.tasks if not task.key), default=0)) > done:
+            result.run_ids += claims.claim(tx, ready)
+            result.registered += registration.register(tx, tasks[done:needed])
+            ready, done = [], needed
+        ready.append(claim)
+    result.run_ids += claims.claim(tx, ready)
+    result.registered += registration.register(tx, tasks[done:])
+    if claims.claim_unrecorded(tx, zip(tasks, result.registered, strict=True)) or done:
+        result.registered = registration.refreshed(tx, result.registered)

@@ -1,11 +1,11 @@
 """Claiming slots. Whoever moves a task's cursor to a slot runs it, and accounts for any gap."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
 from nexrun.ledger.database import Row
-from nexrun.ledger.models import MANUAL, SCHEDULED, Claim, MissReason, Span, TaskState
-from nexrun.ledger.registration import read_spans, within, without, write_spans
+from nexrun.ledger.models import MANUAL, SCHEDULED, Claim, MissReason, Registration, Span, TaskState
+from nexrun.ledger.spans import read_spans, within, without, write_spans
 from nexrun.ledger.transaction import WriteTransaction
 from nexrun.triggers.trigger import Trigger
 
@@ -15,8 +15,9 @@ _NEVER = 2**62
 _MAX_UNWRITTEN_GAPS = 100
 
 _SLOW_PATH = """
-    SELECT id, cursor, spent FROM v CROSS JOIN tasks
-    WHERE id = v.task AND NOT (cursor >= v.after AND cursor < v.slot AND spent = '')"""
+    SELECT id, cursor, spent, CASE WHEN contested = 1 THEN fingerprint END FROM v CROSS JOIN tasks
+    WHERE id = v.task
+    AND NOT (cursor >= v.after AND cursor < v.slot AND spent = '' AND contested = 0)"""
 _OPEN = """
     INSERT INTO runs (id, task, slot, last_slot, started, kind, daemon, host)
     SELECT id, task, slot, slot, CASE WHEN slot BETWEEN ? AND ? THEN slot ELSE ? END, ?, ?, ?
@@ -31,21 +32,13 @@ _GAP = """
     SELECT v.*, 0, ?, ?, ?, ? FROM v"""
 
 
-def claim(
-    tx: WriteTransaction,
-    claims: Sequence[Claim],
-    new_keys: Mapping[TaskState, int],
-    unrecorded: Span | None,
-) -> list[list[int]]:
+def claim(tx: WriteTransaction, claims: Sequence[Claim]) -> list[list[int]]:
     """Open a run for each task that wins its slot. Returns each claim's run ids, 0 for a loss.
-
-    `new_keys` are those of tasks that this same transaction has registered. Slots in
-    `unrecorded` may have started offline, so a gap there is interrupted rather than missed.
 
     Nearly always a task's cursor stands just before the slot. That fast path takes three
     statements for any number of tasks. The others are worked out here, one by one.
     """
-    keys = [[task.key or new_keys[task] for task in one.tasks] for one in claims]
+    keys = [[task.key or tx.new_keys[task] for task in one.tasks] for one in claims]
     ids: list[list[int]] = [[] for _ in claims]
     manual: list[Row] = []
     for one, its_keys, its_ids in zip(claims, keys, ids, strict=True):
@@ -54,7 +47,10 @@ def claim(
             manual.append((id, key, one.slot))
     _open(tx, manual, MANUAL)
     scheduled = [three for three in zip(claims, keys, ids, strict=True) if three[0].kind != MANUAL]
-    cursors = _slow_path_tasks(tx, [(one, its_keys) for one, its_keys, _ in scheduled])
+    rows = _slow_path_tasks(tx, [(one, its_keys) for one, its_keys, _ in scheduled])
+    cursors = {key: (cursor, read_spans(spans)) for key, cursor, spans, _ in rows}
+    in_force = {key: fingerprint for key, _, _, fingerprint in rows if fingerprint}
+    unrecorded = _unrecorded(tx) if rows else None
     won: list[Row] = []
     gaps: list[Row] = []
     moved: dict[int, None] = {}
@@ -63,6 +59,8 @@ def claim(
         for task, key in zip(one.tasks, its_keys, strict=True):
             if key in cursors:
                 cursor, already_run = cursors[key]
+                if in_force.get(key, task.fingerprint) != task.fingerprint:
+                    cursor = _NEVER
                 if slot > cursor:
                     cursors[key] = slot, [span for span in already_run if span[1] > slot]
                     moved[key] = None
@@ -87,9 +85,53 @@ def claim(
     return ids
 
 
-def _slow_path_tasks(
-    tx: WriteTransaction, claims: list[tuple[Claim, list[int]]]
-) -> dict[int, tuple[int, Sequence[Span]]]:
+def note_unrecorded(tx: WriteTransaction, span: Span) -> None:
+    """Slots of this host's own tasks that may have started offline. It holds for good, since a
+    task may be added again at any later time: a gap there is interrupted, and never caught up."""
+    after, through = _unrecorded(tx) or span
+    sql = """INSERT INTO unrecorded VALUES (?, ?, ?)
+        ON CONFLICT (scope) DO UPDATE SET after = excluded.after, through = excluded.through"""
+    tx.db.query(sql, _own_scope(tx), min(after, span[0]), max(through, span[1]))
+
+
+def claim_unrecorded(tx: WriteTransaction, tasks: Iterable[tuple[TaskState, Registration]]) -> bool:
+    """Move these tasks' cursors past that span. Returns whether any had to be."""
+    if (span := _unrecorded(tx)) is None:
+        return False
+    scope = _own_scope(tx)
+    behind = [
+        t for t, new in tasks if t.scope == scope and t.fingerprint and 0 < new.cursor < span[1]
+    ]
+    if behind:
+        claim(tx, [Claim(behind, span[1], missed=True)])
+    return bool(behind)
+
+
+def unrecorded_for(tx: WriteTransaction, task: TaskState) -> Span | None:
+    return _unrecorded(tx) if task.scope == _own_scope(tx) else None
+
+
+def record_gaps(
+    tx: WriteTransaction, task: TaskState, key: int, spans: list[Span], why: MissReason
+) -> None:
+    _write_gaps(tx, _gap_rows(tx, task, key, spans, why, unrecorded_for(tx, task)))
+
+
+def open_runs(tx: WriteTransaction, key: int, slots: Sequence[int]) -> list[int]:
+    _open(tx, rows := [(tx.new_id(), key, slot) for slot in slots], SCHEDULED)
+    return [id for id, _, _ in rows]
+
+
+def _own_scope(tx: WriteTransaction) -> str:
+    return tx.me.host if tx.db.shared else ""
+
+
+def _unrecorded(tx: WriteTransaction) -> Span | None:
+    sql = "SELECT after, through FROM unrecorded WHERE scope = ?"
+    return next(iter(tx.db.query(sql, _own_scope(tx))), None)
+
+
+def _slow_path_tasks(tx: WriteTransaction, claims: list[tuple[Claim, list[int]]]) -> list[Row]:
     """Read the cursors of tasks with a gap, a rival, a clock that went back, or two claims."""
     asked: list[Row] = []
     for one, keys in claims:
@@ -97,8 +139,7 @@ def _slow_path_tasks(
         asked += [(key, after, slot) for key in keys]
     if len(claims) > 1 and len(distinct := {row[0] for row in asked}) < len(asked):
         asked = [(key, _NEVER, 0) for key in distinct]
-    rows = tx.db.execute_with_rows("task after slot", _SLOW_PATH, asked)
-    return {key: (cursor, read_spans(spans)) for key, cursor, spans in rows}
+    return tx.db.execute_with_rows("task after slot", _SLOW_PATH, asked)
 
 
 def _open(tx: WriteTransaction, rows: Sequence[Row], kind: int) -> None:
@@ -134,7 +175,7 @@ def _gap_rows(
             rows.append((id := tx.new_id(), key, first, last, count, outcome, reason))
             tx.not_started[id] = task.spec.trigger
             tx.lost[outcome] += count
-            tx.report_health(key, "missed", reason)
+            tx.report_health(key, "missed" if outcome == "missed" else "failing", reason)
     return rows
 
 

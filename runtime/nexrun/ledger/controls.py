@@ -1,10 +1,14 @@
 """What operators ask of every daemon: pauses and kills."""
 
+import time
+
+from nexrun.ledger import waits
 from nexrun.ledger.database import Database
-from nexrun.ledger.models import Pause
+from nexrun.ledger.models import NOBODY, Pause
 from nexrun.text import storable
 
 KILLED = "killed by an operator"
+_RELEASED = f"daemon = {NOBODY} AND outcome = 'running'"
 
 
 def pauses(db: Database) -> dict[str, Pause]:
@@ -23,6 +27,9 @@ def resume(db: Database, task: str) -> bool:
 
 def request_kill(db: Database, run: int, reason: str) -> None:
     """For a run of another process, which finds the request within a second."""
+    if db.query(f"SELECT 1 FROM runs WHERE id = ? AND {_RELEASED}", run):
+        waits.end(db, [run], "cancelled", reason, db.now or time.time() * 1000)
+        return
     db.query(
         """DELETE FROM kills WHERE run = ?
             OR NOT EXISTS (SELECT 1 FROM runs WHERE id = run AND finished IS NULL)""",

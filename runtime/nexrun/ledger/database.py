@@ -19,7 +19,7 @@ class LedgerError(NexrunError):
 
 
 class LedgerAccessError(LedgerError):
-    """The server is there, and says no to this user or database."""
+    """The server is there, and says no to this user, database or environment."""
 
 
 class LedgerFormatError(NexrunError):
@@ -35,6 +35,8 @@ class Database(ABC):
     key_type: str
     json_rows: str
     """SQL that makes all rows of the columns in its braces into one JSON text."""
+    format = 0
+    """As last read. Commands read an older format as it is, since its daemon may be running."""
     now: float | None = None
     """The server's time when the transaction began."""
 
@@ -104,6 +106,7 @@ def connect(
     state: StateFolder | None,
     timeout: float = 5.0,
     network_timeout: NetworkTimeout = nullcontext,
+    app_name: str = "",
 ) -> Database:
     """With no URL, the SQLite ledger of the state folder; with no folder either, one in memory.
 
@@ -113,7 +116,7 @@ def connect(
         require_extra("postgres", "a PostgreSQL ledger", "psycopg")
         from nexrun.ledger.postgres import Postgres
 
-        return Postgres(url, network_timeout)
+        return Postgres(url, network_timeout, app_name)
     if url.lower() not in ("", "sqlite"):
         raise NexrunError(
             'the ledger is "sqlite", in the state folder, or a URL that starts with postgresql://'

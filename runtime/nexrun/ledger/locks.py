@@ -1,12 +1,20 @@
-"""Fleet-wide locks. One goes when its run's result is written, or its node is marked stopped."""
+"""Locks in the ledger: a fleet's, and on one host those of runs that wait for a retry.
+
+One goes when its run ends, or is released before it has started.
+"""
 
 from nexrun.ledger.transaction import WriteTransaction
 
 
-def take(tx: WriteTransaction, wanted: list[tuple[str, int]]) -> dict[str, int]:
-    """Ask for each lock on behalf of a run. Returns the run that holds each."""
+def keep(tx: WriteTransaction, wanted: list[tuple[str, int]]) -> None:
     sql = "INSERT INTO locks SELECT name, run, ? FROM v WHERE true ON CONFLICT DO NOTHING"
     tx.db.execute_with_rows("name run", sql, wanted, tx.me.id)
+
+
+def take(tx: WriteTransaction, wanted: list[tuple[str, int]]) -> dict[str, int]:
+    """Ask for each lock on behalf of a run. Returns the run that holds each, if any does."""
+    if tx.db.shared:
+        keep(tx, wanted)
     sql = "SELECT locks.name, locks.run FROM v CROSS JOIN locks WHERE locks.name = v.name"
     return dict(tx.db.execute_with_rows("name run", sql, wanted))
 

@@ -22,8 +22,10 @@ SCHEDULED, MANUAL, SUMMARY = range(3)
 """Kinds of row. A summary counts the pruned runs of one task and outcome."""
 
 EVERY_TASK = "*"
-LEASE_SECONDS = 12.0
-"""The silence after which a node on another host counts as dead."""
+NOBODY = 0
+"""In the place of a node's id."""
+LEASE_SECONDS = 50.0
+"""The silence after which a node on another host counts as dead. A failover takes less."""
 
 Span = tuple[int, int]
 """The instants after the first, through the second."""
@@ -32,7 +34,10 @@ Span = tuple[int, int]
 class TaskState:
     """A task in the ledger. `scope` is a host, or empty for a task that all hosts share."""
 
-    __slots__ = ("already_run", "cursor", "fingerprint", "first_seen", "key", "scope", "spec")
+    __slots__ = (
+        *("already_run", "cursor", "fingerprint", "first_seen"),
+        *("granted_through", "key", "scope", "spec"),
+    )
 
     def __init__(
         self, spec: "TaskSpec", scope: str, fingerprint: str, cursor: int, first_seen: int = 0
@@ -43,7 +48,24 @@ class TaskState:
         self.cursor = cursor  # when it was registered, every slot up to here was accounted for
         self.already_run: Sequence[Span] = ()  # beyond the cursor, before the clock went back
         self.first_seen = first_seen
+        self.granted_through = 0  # under its last schedule, perhaps without the ledger
         self.key = 0  # its row; until it has one, the cursor is only a guess
+
+
+class Registration(NamedTuple):
+    key: int
+    cursor: int
+    already_run: Sequence[Span]
+
+
+class Progress(NamedTuple):
+    """A run that has not ended, at one moment: the ledger's thread must not see half a change."""
+
+    attempt: int
+    waiting: str | None
+    due: int | None
+    locks: tuple[str, ...]
+    released: bool
 
 
 class RunRecord:
@@ -61,11 +83,38 @@ class RunRecord:
     reason: str | None = None
     traceback = ""
     output: "RunOutput | None" = None
+    locks: tuple[str, ...] = ()
     holds_fleet_lock = False
+    waiting: str | None = None
+    """Why it waits, as the ledger is told. It must be cleared there before an attempt begins."""
+    due: int | None = None
+    """When its next attempt is due, from the end of the last until that one begins."""
+    has_waited = released = False
 
     def __init__(self, task: TaskState, slot: int) -> None:
         self.task = task
         self.slot = slot
+
+    def progress(self) -> Progress:
+        return Progress(self.attempt, self.waiting, self.due, self.locks, self.released)
+
+
+def past_attempt(
+    attempt: int,
+    outcome: str,
+    reason: str,
+    started: float | None,
+    finished: float | None,
+    traceback: str,
+) -> dict[str, Any]:
+    """An entry of `RunRecord.attempts`. Those of format 1 have only the first three keys."""
+    times = {"started": started, "finished": finished}
+    return {
+        "attempt": attempt,
+        "outcome": outcome,
+        "reason": reason,
+        "traceback": traceback,
+    } | times
 
 
 class MissReason(NamedTuple):
@@ -117,6 +166,24 @@ class HealthChange(NamedTuple):
     task: str
     reason: str
     record: RunRecord | None = None
+
+
+class RunFacts(NamedTuple):
+    id: int
+    slot: str
+    outcome: str
+
+
+class Alert(NamedTuple):
+    """It is stored as a JSON list, so fields may only be added, at the end."""
+
+    kind: str
+    task: str | None = None
+    reason: str | None = None
+    run: RunFacts | None = None
+    counts: tuple[int, int] | None = None
+    """For one that no change has caused: the failures and recoveries that were kept quiet."""
+    since: int | None = None
 
 
 class Node(NamedTuple):

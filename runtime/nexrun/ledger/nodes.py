@@ -1,10 +1,9 @@
 """The schedulers that share a ledger: which are alive, and what the dead left behind."""
 
-import json
-from collections.abc import Mapping
-
-from nexrun.ledger.database import Database
-from nexrun.ledger.models import LEASE_SECONDS, Node, RunRecord, Span, TaskState
+from nexrun.config import environment
+from nexrun.ledger import definitions, models, waits
+from nexrun.ledger.database import Database, LedgerAccessError
+from nexrun.ledger.models import NOBODY, Node
 from nexrun.ledger.queries import last_served
 from nexrun.ledger.transaction import WriteTransaction
 from nexrun.system.hostlocks import HostLocks
@@ -26,7 +25,7 @@ def life_lock(node: int) -> str:
 def is_alive(db: Database, node: Node, lock_domain: str, locks: HostLocks, now: float) -> bool:
     if node.lock_domain == lock_domain or not db.shared:
         return locks.holder(life_lock(node.id)) is not None
-    return now - node.seen < LEASE_SECONDS * 1000
+    return now - node.seen < models.LEASE_SECONDS * 1000
 
 
 def not_stopped(db: Database) -> list[Node]:
@@ -38,6 +37,9 @@ def not_stopped(db: Database) -> list[Node]:
 def join(tx: WriteTransaction) -> int | None:
     """Returns the last moment at which a daemon is known to have been serving."""
     db, me = tx.db, tx.me
+    if db.shared and me.role == "serve":
+        _claim_for_environment(db)
+        definitions.rejoin(tx)
     db.query("DELETE FROM daemons WHERE id = ?", me.id)
     last = last_served(db)
     db.query("INSERT INTO daemons VALUES (?, ?, ?, ?, ?, ?, ?, NULL)", *me[:6], tx.now)
@@ -60,45 +62,28 @@ def set_role(tx: WriteTransaction, role: str) -> None:
     tx.db.query("UPDATE daemons SET role = ? WHERE id = ?", role, tx.me.id)
 
 
-def recover_dead_node(
-    tx: WriteTransaction, node: Node, tasks: Mapping[int, TaskState]
-) -> list[RunRecord]:
-    """Mark its runs interrupted, except those of `tasks` with an attempt left: take these over."""
-    db, me = tx.db, tx.me
-    sql = """
-        SELECT id, task, slot, attempt, started, attempts
-        FROM runs LEFT JOIN details ON run = id WHERE outcome = 'running' AND daemon = ?"""
-    taken = []
-    for id, key, slot, attempt, started, attempts in db.query(sql, node.id):
-        task = tasks.get(key)
-        if task is None or not task.spec.policy.retry or attempt > task.spec.policy.retry.times:
-            tx.report_health(key, "failing", DIED)
-            continue
-        record = RunRecord(task, slot)
-        cut = {"attempt": attempt, "outcome": "interrupted", "reason": DIED}
-        record.id, record.attempt, record.started = id, attempt + 1, started
-        record.attempts = [*json.loads(attempts or "[]"), cut]
-        taken.append(record)
-        tx.taken_over.append((id - 1, id))
-    sql = "UPDATE runs SET attempt = v.attempt, daemon = ?, host = ? FROM v WHERE runs.id = v.id"
-    db.execute_with_rows("id attempt", sql, [(r.id, r.attempt) for r in taken], me.id, me.host)
-    interrupt(tx, DIED, node.id)
-    _mark_stopped(db, node.id, node.seen)
-    return taken
-
-
-def interrupt(tx: WriteTransaction, reason: str, node: int, ids: Span = (0, 2**62)) -> None:
-    sql = """
-        UPDATE runs SET outcome = 'interrupted', reason = ?
-        WHERE outcome = 'running' AND daemon = ? AND id + 0 > ? AND id + 0 <= ? RETURNING 1"""
-    tx.lost["interrupted"] += len(tx.db.query(sql, reason, node, *ids))
+def recover_dead_node(tx: WriteTransaction, node: Node) -> None:
+    _remove(tx, node.id, DIED, node.seen)
 
 
 def leave(tx: WriteTransaction) -> None:
-    interrupt(tx, "the daemon stopped before the run could be ended", tx.me.id)
-    _mark_stopped(tx.db, tx.me.id, tx.now)
+    _remove(tx, tx.me.id, "the daemon stopped before the run could be ended", tx.now)
 
 
-def _mark_stopped(db: Database, node: int, when: int) -> None:
-    db.query("DELETE FROM locks WHERE daemon = ?", node)
-    db.query("UPDATE daemons SET stopped = ? WHERE id = ?", when, node)
+def _remove(tx: WriteTransaction, node: int, reason: str, when: int) -> None:
+    waits.recover(tx, node, reason, when)
+    tx.db.query("DELETE FROM locks WHERE daemon = ?", node)
+    tx.db.query(f"UPDATE alerts SET daemon = {NOBODY} WHERE daemon = ?", node)
+    tx.db.query("UPDATE daemons SET stopped = ? WHERE id = ?", when, node)
+
+
+def _claim_for_environment(db: Database) -> None:
+    """Staging and production would otherwise take each other's slots."""
+    db.query("UPDATE meta SET environment = ? WHERE environment = ''", mine := environment())
+    if (owner := db.value("SELECT environment FROM meta")) != mine:
+        schema = db.value("SELECT quote_ident(current_schema())")
+        raise LedgerAccessError(
+            f"the ledger {db.name} belongs to the environment {owner!r}, and NEXRUN_ENV is "
+            f"{mine!r} here; give this one a NEXRUN_NAME or a database of its own, correct "
+            f"NEXRUN_ENV, or hand the ledger over with: UPDATE {schema}.meta SET environment = ''"
+        )

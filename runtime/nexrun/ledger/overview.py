@@ -1,6 +1,7 @@
 """Reads that cover many tasks, for the dashboard and the metrics."""
 
 from collections.abc import Collection
+from itertools import starmap
 from typing import Any
 
 from nexrun.ledger.database import Database
@@ -8,22 +9,32 @@ from nexrun.ledger.models import SUMMARY
 from nexrun.ledger.queries import RunRow
 from nexrun.ledger.schema import NEWEST_FIRST, OLDEST_FIRST
 
-_ROW = ", ".join(("r.id", "name", *RunRow._fields[2:]))
+_ROW = ", ".join(("r.id", "name", *RunRow._fields[2:-1]))
 _MAX_SCANNED = 1500
 
 
 def running(db: Database, by: str, now: int) -> dict[str, int]:
-    """How many runs are running, by "name" or by "host"."""
+    """How many runs are running or waiting, by "name" or by "host"."""
     source = f"""(
         SELECT {by}, count(*) AS n FROM runs CROSS JOIN tasks
-        WHERE outcome = 'running' AND tasks.id = task AND started <= ? GROUP BY {by}) g"""
+        WHERE outcome = 'running' AND tasks.id = task AND coalesce(started, 0) <= ?
+        GROUP BY {by}) g"""
     return dict(db.query_as_json(f"{by}, n", source, now))
+
+
+def waiting(db: Database) -> dict[str, int]:
+    """How many of those wait, by name."""
+    source = """(
+        SELECT name, count(*) AS n FROM waits CROSS JOIN runs CROSS JOIN tasks
+        WHERE runs.id = run AND tasks.id = task GROUP BY name) g"""
+    return dict(db.query_as_json("name, n", source))
 
 
 def running_rows(db: Database, name: str | None, now: int, limit: int) -> list[RunRow]:
     ids = """
         SELECT runs.* FROM runs CROSS JOIN tasks
-        WHERE outcome = 'running' AND tasks.id = task + 0 AND started <= ? AND (name = ? OR ?)
+        WHERE outcome = 'running' AND tasks.id = task + 0 AND coalesce(started, 0) <= ?
+        AND (name = ? OR ?)
         ORDER BY runs.id DESC LIMIT ?"""
     return _rows(db, ids, now, name or "", name is None, limit)
 
@@ -79,4 +90,4 @@ def _for_each(db: Database, names: Collection[str], sql: str) -> str:
 
 def _rows(db: Database, runs: str, *values: object) -> list[RunRow]:
     source = f"({runs}) r CROSS JOIN tasks WHERE tasks.id = r.task"
-    return sorted(map(RunRow._make, db.query_as_json(_ROW, source, *values)), reverse=True)
+    return sorted(starmap(RunRow, db.query_as_json(_ROW, source, *values)), reverse=True)

@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from functools import lru_cache
 from urllib.parse import unquote
+from zlib import crc32
 
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
@@ -14,14 +15,14 @@ from nexrun.ledger.database import Database, LedgerAccessError, LedgerError, Net
 
 _WRITE_LOCK = 0x6E657872756E  # "nexrun"
 _TEXT = {"name", "scope", "fingerprint", "zone", "spent", "outcome", "reason", "output"}
-_TEXT |= {"traceback", "attempts"}
+_TEXT |= {"traceback", "attempts", "host", "content", "receiver"}
 _REAL = {"started", "finished", "keep_days"}
 _DEFAULTS = {"connect_timeout": "3", "tcp_user_timeout": "4000", "application_name": "nexrun"}
 _DEFAULTS |= {"keepalives_idle": "5", "keepalives_interval": "1", "client_encoding": "UTF8"}
 # The plans that go through an index are the right ones, but young tables have no statistics.
 _BEGIN = (
-    "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL search_path = nexrun; SET LOCAL jit = off; "
-    "SET LOCAL enable_seqscan = off; SET LOCAL enable_bitmapscan = off; "
+    'BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL search_path = "{schema}"; '
+    "SET LOCAL jit = off; SET LOCAL enable_seqscan = off; SET LOCAL enable_bitmapscan = off; "
     "SET LOCAL enable_incremental_sort = off; SET LOCAL max_parallel_workers_per_gather = 0"
 )
 _NOW = "SELECT extract(epoch FROM clock_timestamp())::float8 * 1000"
@@ -33,7 +34,7 @@ _TAKE_TURN = (
     "SET LOCAL enable_hashjoin = off; SET LOCAL enable_mergejoin = off; "
     "SELECT set_config('synchronous_commit', 'on', true) "
     "WHERE current_setting('synchronous_commit') = 'off'; "
-    f"SELECT pg_advisory_xact_lock({_WRITE_LOCK}); {_NOW}"
+    f"SELECT pg_advisory_xact_lock({{lock}}); {_NOW}"
 )
 
 
@@ -42,8 +43,13 @@ class Postgres(Database):
     key_type = "BIGINT"
     json_rows = "json_agg(json_build_array({}))::text"
 
-    def __init__(self, url: str, timeout: NetworkTimeout) -> None:
+    def __init__(self, url: str, timeout: NetworkTimeout, app_name: str) -> None:
+        """`app_name` has been through `parse_app_name`, so it is safe in SQL."""
         self._timeout = timeout
+        self._schema = schema = f"nexrun_{app_name}" if app_name else "nexrun"
+        self._begin_reading = f"{_BEGIN}; {_NOW}".format(schema=schema)
+        lock = _WRITE_LOCK ^ crc32(app_name.encode())
+        self._begin_writing = _TAKE_TURN.format(schema=schema, lock=lock)
         try:
             given = {key: str(value) for key, value in conninfo_to_dict(url).items()}
         except (psycopg.Error, ValueError):
@@ -60,6 +66,7 @@ class Postgres(Database):
         self._password = given.get("password", "")
         place = ":".join(filter(None, (given.get("host"), given.get("port"))))
         self.name = f"postgresql://{place}/{given.get('dbname', '')}"
+        self.name += f" (app {app_name})" if app_name else ""
         self._connection: psycopg.Connection[Row] | None = None
 
     def query(self, sql: str, *values: object) -> list[Row]:
@@ -79,8 +86,8 @@ class Postgres(Database):
 
     def has_tables(self) -> bool:
         # Unlike to_regclass, this sees what the writer before us has just made.
-        sql = "SELECT 1 FROM pg_tables WHERE schemaname = 'nexrun' AND tablename = 'meta'"
-        return bool(self.query(sql))
+        sql = "SELECT 1 FROM pg_tables WHERE schemaname = ? AND tablename = 'meta'"
+        return bool(self.query(sql, self._schema))
 
     def prepare(self) -> None:
         if (encoding := self.value("SHOW server_encoding")) not in ("UTF8", "SQL_ASCII"):
@@ -89,8 +96,8 @@ class Postgres(Database):
                 "runs print; create the database with ENCODING 'UTF8'"
             )
         # Asking first lets a role that owns the schema, and may not create one, get by.
-        if not self.query("SELECT 1 FROM pg_namespace WHERE nspname = 'nexrun'"):
-            self.query("CREATE SCHEMA nexrun")
+        if not self.query("SELECT 1 FROM pg_namespace WHERE nspname = ?", self._schema):
+            self.query(f'CREATE SCHEMA "{self._schema}"')
 
     def size(self) -> int:
         return int(
@@ -115,7 +122,7 @@ class Postgres(Database):
         return self._connection
 
     def _begin(self, writing: bool) -> float | None:
-        sql = _TAKE_TURN if writing else f"{_BEGIN}; {_NOW}"
+        sql = self._begin_writing if writing else self._begin_reading
         was_open = self._connection is not None
         try:
             now: float | None = self.value(sql)

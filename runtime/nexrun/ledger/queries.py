@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from itertools import starmap
 from typing import Any, NamedTuple
 
 from nexrun.ledger.database import Database
@@ -26,6 +27,13 @@ class RunRow(NamedTuple):
     reason: str | None
     host: str
     daemon: int
+    waiting: str | None = None
+    """Why a running run waits. `LedgerAPI.with_states` fills it in."""
+
+    @property
+    def state(self) -> str:
+        """Its outcome as people are shown it."""
+        return self.outcome if self.waiting is None else "waiting"
 
 
 class Details(NamedTuple):
@@ -43,7 +51,7 @@ def rows(db: Database, ids: str, *values: object) -> list[RunRow]:
     sql = (
         f"SELECT {_COLUMNS} FROM runs CROSS JOIN tasks WHERE tasks.id = task AND runs.id IN ({ids})"
     )
-    return sorted(map(RunRow._make, db.query(sql, *values)), reverse=True)
+    return sorted(starmap(RunRow, db.query(sql, *values)), reverse=True)
 
 
 def row(db: Database, id: int) -> RunRow | None:
@@ -80,8 +88,10 @@ def newest(
     return sorted(found, reverse=True)[:limit]
 
 
-def latest_started(db: Database, keys: Sequence[int]) -> RunRow | None:
-    sql = f"SELECT id FROM runs WHERE task = ? AND started IS NOT NULL {NEWEST_FIRST} LIMIT 1"
+def latest_run(db: Database, keys: Sequence[int]) -> RunRow | None:
+    """The last that started, or that failed before it could."""
+    sql = f"""SELECT id FROM runs WHERE task = ? AND kind <> {SUMMARY}
+        AND (started IS NOT NULL OR outcome = 'failed') {NEWEST_FIRST} LIMIT 1"""
     return max((row for key in keys for row in rows(db, sql, key)), default=None)
 
 
@@ -105,6 +115,11 @@ def around(db: Database, key: int, instant: int) -> list[RunRow]:
     before = rows(db, sql, key, instant)
     sql = f"{own} AND id > ? AND kind = {SCHEDULED} {OLDEST_FIRST} LIMIT 1"
     return before + rows(db, sql, key, before[0].id if before else 0)
+
+
+def manual_at(db: Database, key: int, instant: int) -> list[RunRow]:
+    sql = f"SELECT id FROM runs WHERE task = ? AND slot = ? AND kind = {MANUAL}"
+    return rows(db, sql, key, instant)
 
 
 def summaries(db: Database, key: int) -> list[RunRow]:

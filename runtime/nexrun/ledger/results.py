@@ -1,10 +1,11 @@
 """Writing what became of runs."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
+from nexrun.ledger import waits
 from nexrun.ledger.database import Row
-from nexrun.ledger.models import FAILURES, RunRecord, TaskState
+from nexrun.ledger.models import FAILURES, Progress, RunRecord, TaskState
 from nexrun.ledger.schema import NEWEST_FIRST
 from nexrun.ledger.transaction import WriteTransaction
 from nexrun.text import storable
@@ -18,14 +19,14 @@ _FINISH = """
     UPDATE runs SET started = v.started, finished = v.finished, attempt = v.attempt,
         outcome = v.outcome, reason = v.reason
     FROM v WHERE runs.id = v.id AND daemon = ?"""
-_PROGRESS = """
-    UPDATE runs SET started = coalesce(v.started, runs.started), attempt = v.attempt
-    FROM v WHERE runs.id = v.id AND daemon = ? AND outcome = 'running'"""
 _DETAILS = """
     INSERT INTO details SELECT v.* FROM v CROSS JOIN runs WHERE runs.id = v.run AND daemon = ?
     ON CONFLICT (run) DO UPDATE SET size = excluded.size, attempts = excluded.attempts,
         traceback = excluded.traceback, output = excluded.output"""
 _UNLOCK = "DELETE FROM locks WHERE run IN (SELECT id FROM v) AND daemon = ?"
+_STOP_WAITING = """
+    DELETE FROM waits WHERE run IN (
+        SELECT v.id FROM v CROSS JOIN runs WHERE runs.id = v.id AND daemon = ?)"""
 _LAST_SUCCESS = f"""
     SELECT tasks.id, coalesce(
         (SELECT finished FROM runs WHERE task = v.id AND outcome = 'succeeded'
@@ -33,12 +34,12 @@ _LAST_SUCCESS = f"""
     FROM v CROSS JOIN tasks WHERE tasks.id = v.id AND trouble < 2"""
 
 
-def save_progress(tx: WriteTransaction, records: Iterable[RunRecord]) -> None:
-    """The attempt and output so far of runs that are still running."""
-    running = list(records)
-    rows = [(record.id, record.started, record.attempt) for record in running]
-    tx.db.execute_with_rows("id started attempt", _PROGRESS, rows, tx.me.id)
-    _save_details(tx, running)
+def save_progress(tx: WriteTransaction, progress: Mapping[RunRecord, Progress]) -> set[int]:
+    """The state and output so far of runs that have not ended. Returns those that were ours."""
+    ours = waits.save(tx, progress)
+    _save_details(tx, list(progress))
+    waits.release(tx.db, [r.id for r, p in progress.items() if p.released and r.id in ours], tx.now)
+    return ours
 
 
 def finish(tx: WriteTransaction, records: Sequence[RunRecord]) -> None:
@@ -56,8 +57,9 @@ def finish(tx: WriteTransaction, records: Sequence[RunRecord]) -> None:
     db.execute_with_rows("id started finished", _SUCCEED, plain, me)
     db.execute_with_rows("id started finished attempt outcome reason", _FINISH, others, me)
     _save_details(tx, records)
-    if db.shared:
-        db.execute_with_rows("id", _UNLOCK, [(r.id,) for r in records if r.holds_fleet_lock], me)
+    unusual = [r for r in records if r.holds_fleet_lock or r.has_waited]
+    db.execute_with_rows("id", _UNLOCK, [(r.id,) for r in unusual], me)
+    db.execute_with_rows("id", _STOP_WAITING, [(r.id,) for r in unusual if r.has_waited], me)
     if others or (plain and tx.any_unhealthy()):
         for r in records:
             if r.outcome == "succeeded":

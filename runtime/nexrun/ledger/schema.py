@@ -38,6 +38,39 @@ MIGRATIONS = (
         task TEXT PRIMARY KEY, since BIGINT NOT NULL, until BIGINT, reason TEXT NOT NULL);
     CREATE TABLE kills (run {key} PRIMARY KEY, reason TEXT NOT NULL, stack TEXT)
     """,
+    # Each table needs a primary key, or a publication of all tables forbids updating it.
+    # `runs` is not touched, so this takes no longer for a long history.
+    """
+    CREATE TABLE meta_2 (
+        id BIGINT PRIMARY KEY, format BIGINT NOT NULL, next_run BIGINT NOT NULL,
+        pauses BIGINT NOT NULL, next_alert BIGINT NOT NULL, environment TEXT NOT NULL);
+    INSERT INTO meta_2 SELECT 1, format, next_run, pauses, 1, '' FROM meta;
+    DROP TABLE meta;
+    ALTER TABLE meta_2 RENAME TO meta;
+    ALTER TABLE tasks ADD COLUMN retries BIGINT NOT NULL DEFAULT 0;
+    ALTER TABLE tasks ADD COLUMN contested BIGINT NOT NULL DEFAULT 0;
+    ALTER TABLE tasks ADD COLUMN ended BIGINT;
+    ALTER TABLE tasks ADD COLUMN trouble_since BIGINT;
+    ALTER TABLE tasks ADD COLUMN trouble_reason TEXT NOT NULL DEFAULT '';
+    ALTER TABLE tasks ADD COLUMN quiet_until BIGINT NOT NULL DEFAULT 0;
+    ALTER TABLE tasks ADD COLUMN alert_at BIGINT;
+    ALTER TABLE tasks ADD COLUMN failures BIGINT NOT NULL DEFAULT 0;
+    ALTER TABLE tasks ADD COLUMN recoveries BIGINT NOT NULL DEFAULT 0;
+    UPDATE tasks SET alert_at = (SELECT max(seen) FROM daemons) + 86400000 WHERE trouble > 0;
+    CREATE INDEX tasks_contested ON tasks (id) WHERE contested = 1;
+    CREATE INDEX tasks_to_alert ON tasks (alert_at) WHERE alert_at IS NOT NULL;
+    CREATE TABLE waits (run {key} PRIMARY KEY, reason TEXT NOT NULL, due BIGINT, released BIGINT);
+    CREATE INDEX waits_released ON waits (run) WHERE released IS NOT NULL;
+    CREATE TABLE alerts (
+        receiver TEXT NOT NULL, id BIGINT NOT NULL, content TEXT NOT NULL, host TEXT NOT NULL,
+        created BIGINT NOT NULL, daemon BIGINT NOT NULL, due BIGINT NOT NULL DEFAULT 0,
+        tries BIGINT NOT NULL DEFAULT 0, PRIMARY KEY (receiver, id));
+    CREATE TABLE schedules (fingerprint TEXT PRIMARY KEY, content TEXT NOT NULL);
+    CREATE TABLE definitions (
+        task BIGINT NOT NULL, host TEXT NOT NULL, fingerprint TEXT NOT NULL,
+        introduced BIGINT NOT NULL, PRIMARY KEY (task, host));
+    CREATE TABLE unrecorded (scope TEXT PRIMARY KEY, after BIGINT NOT NULL, through BIGINT NOT NULL)
+    """,
 )
 FAILED = "(outcome = 'failed' OR outcome = 'timed_out' OR outcome = 'interrupted')"
 # For one task's rows. Only its index has this order: given `id` alone, PostgreSQL may look for a
@@ -46,7 +79,8 @@ OLDEST_FIRST, NEWEST_FIRST = "ORDER BY id, slot", "ORDER BY id DESC, slot DESC"
 
 
 def format_of(db: Database) -> int:
-    return known_format(db, db.value("SELECT format FROM meta") if db.has_tables() else 0)
+    db.format = known_format(db, db.value("SELECT format FROM meta") if db.has_tables() else 0)
+    return db.format
 
 
 def known_format(db: Database, found: int) -> int:
@@ -65,3 +99,4 @@ def migrate(db: Database) -> None:
         for statement in ";".join(MIGRATIONS[found:]).format(key=db.key_type).split(";"):
             db.query(statement)
         db.query("UPDATE meta SET format = ?", len(MIGRATIONS))
+        db.format = len(MIGRATIONS)

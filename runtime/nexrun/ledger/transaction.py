@@ -1,18 +1,39 @@
 """One writing transaction, and what its steps share."""
 
 from collections import Counter
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 from nexrun.ledger.database import Database
-from nexrun.ledger.models import HEALTH, MANUAL, SCHEDULED, HealthChange, Node, RunRecord, Span
+from nexrun.ledger.models import (
+    HEALTH,
+    MANUAL,
+    SCHEDULED,
+    Alert,
+    HealthChange,
+    Node,
+    RunRecord,
+    Span,
+    TaskState,
+)
 from nexrun.ledger.schema import NEWEST_FIRST, known_format
 
 if TYPE_CHECKING:  # commands that only read the ledger need no triggers
     from nexrun.triggers.trigger import Trigger
 
 
+class HealthReport(NamedTuple):
+    task: int
+    rank: int
+    reason: str
+    record: RunRecord | None
+
+
 class WriteTransaction:
-    def __init__(self, db: Database, me: Node, now: float) -> None:
+    """`receivers` are the digests of this node's alert URLs."""
+
+    def __init__(self, db: Database, me: Node, now: float, receivers: Sequence[str] = ()) -> None:
+        self.receivers = receivers
         self.db = db
         self.me = me
         self.now = int(now)
@@ -25,7 +46,9 @@ class WriteTransaction:
         self.lost: Counter[str] = Counter()  # slots found missed or interrupted
         self.taken_over: list[Span] = []
         self.not_started: dict[int, Trigger] = {}  # new skipped and missed rows
-        self._reports: list[tuple[int, int, str, RunRecord | None]] = []
+        self.health_reports: list[HealthReport] = []
+        self.alerts: list[Alert] = []
+        self.new_keys: dict[TaskState, int] = {}  # of the tasks that it has registered
 
     def new_id(self) -> int:
         self.next_id += 1
@@ -35,14 +58,14 @@ class WriteTransaction:
         self, task: int, health: str, reason: str, record: RunRecord | None = None
     ) -> None:
         """It takes effect at the end, if it is worse than the task's health or a recovery."""
-        self._reports.append((task, HEALTH.index(health), reason, record))
+        self.health_reports.append(HealthReport(task, HEALTH.index(health), reason, record))
 
     def any_unhealthy(self) -> bool:
-        return bool(self._reports or self.db.query("SELECT 1 FROM tasks WHERE trouble > 0 LIMIT 1"))
+        sql = "SELECT 1 FROM tasks WHERE trouble > 0 LIMIT 1"
+        return bool(self.health_reports or self.db.query(sql))
 
     def close(self) -> None:
         self._merge_not_started()
-        self._update_health()
         if self.next_id != self.first_id:
             self.db.query("UPDATE meta SET next_run = ?", self.next_id)
 
@@ -59,24 +82,6 @@ class WriteTransaction:
                 wider[first] = (first, last_slot, gained + count, finished)
         self.db.execute_with_rows("id last_slot count finished", _WIDEN, list(wider.values()))
         self.db.execute_with_rows("id", _DELETE, [(id,) for id in joined])
-
-    def _update_health(self) -> None:
-        keys = [(task,) for task in {report[0] for report in self._reports}]
-        sql = "SELECT tasks.id, name, trouble FROM v CROSS JOIN tasks WHERE tasks.id = v.id"
-        risen = {task for task, rank, _, _ in self._reports if rank}
-        rows = self.db.execute_with_rows(
-            "id", sql + " AND trouble > 0", [k for k in keys if k[0] not in risen]
-        )
-        rows += self.db.execute_with_rows("id", sql, [(task,) for task in risen])
-        names, ranks = {row[0]: row[1] for row in rows}, {row[0]: row[2] for row in rows}
-        changed = {}
-        for task, rank, reason, record in self._reports:
-            before = ranks.get(task, 0)
-            if rank > before or (before and not rank):
-                ranks[task] = changed[task] = rank
-                self.health_changes.append(HealthChange(HEALTH[rank], names[task], reason, record))
-        sql = "UPDATE tasks SET trouble = v.trouble FROM v WHERE tasks.id = v.id"
-        self.db.execute_with_rows("id trouble", sql, list(changed.items()))
 
 
 _META = "SELECT format, next_run, pauses FROM meta"

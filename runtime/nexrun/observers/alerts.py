@@ -1,129 +1,180 @@
-"""Alerts through apprise. The ledger decides what is news, so none repeats after a restart."""
+"""Delivering alerts. The ledger decides and stores them; only "the ledger is down" cannot wait."""
 
-import logging
-from collections.abc import Callable, Sequence
-from functools import cache, partial
-from typing import TYPE_CHECKING
+from collections import deque
+from collections.abc import Callable, Mapping
+from functools import partial
 
-from gevent import Timeout
+from nexrun.ledger import alerts, health
+from nexrun.ledger.alerts import Parcel
+from nexrun.ledger.damping import Damper
+from nexrun.ledger.database import LedgerError
+from nexrun.ledger.models import Alert
+from nexrun.ledger.transaction import WriteTransaction
+from nexrun.observers.alert_text import Message, message_for
+from nexrun.scheduler.events import Event
+from nexrun.scheduler.scheduler import Scheduler
+from nexrun.system.logs import log
+from nexrun.text import storable
 
-from nexrun.delivery_queue import DeliveryQueue, with_retries
-from nexrun.errors import NexrunError, require_extra
-from nexrun.scheduler.events import Event, Events
-from nexrun.text import plural, printable, redact
-from nexrun.triggers.zones import to_datetime
+Notify = Callable[[Message], bool]
+"""Sends to one receiver, and says whether it took the message."""
 
-if TYPE_CHECKING:
-    from apprise import Apprise
-
-_TITLES = {
-    "task_failing": "{} is failing",
-    "task_missed": "{} missed a run",
-    "task_overdue": "{} is overdue",
-    "task_recovered": "{} has recovered",
-    "ledger_down": "the ledger is down",
-    "ledger_up": "the ledger is back",
-    "worker_held": "{} holds the worker",
-    "worker_failed": "the worker has failed",
-}
-# More than this at once, as after downtime, become one message.
-_MAX_SENT_SINGLY = 10
-_MAX_LISTED = 50
-_TIMEOUT_SECONDS = 60.0
-
-
-def receivers(urls: Sequence[str]) -> "list[Apprise]":
-    if not urls:
-        return []
-    require_extra("alerts", "App(alerts=)", "apprise")
-    from apprise import Apprise, AppriseAsset
-
-    _keep_urls_out_of_the_log()
-    found = []
-    for number, url in enumerate(urls, 1):
-        found.append(receiver := Apprise(asset=AppriseAsset(async_mode=False)))
-        if not receiver.add(url):
-            raise NexrunError(
-                f"alert URL number {number} is not one that apprise knows; write, for instance, "
-                "mailto://USER:PASSWORD@HOST, slack://TOKEN or, for a webhook, jsons://HOST/PATH"
-            )
-    return found
+_POLL_SECONDS = 30.0  # for reminders, and for what other nodes have left
 
 
 class Alerts:
     """`describe_hold` says who holds the worker, if anyone does, which explains much else."""
 
-    def __init__(self, events: Events, host: str, describe_hold: Callable[[], str | None]) -> None:
-        self._host, self._describe_hold = host, describe_hold
-        self._queues: dict[tuple[int, str], _Alerter] = {}
-        events.listen(self._send, *_TITLES)
+    def __init__(self, scheduler: Scheduler, describe_hold: Callable[[], str | None]) -> None:
+        self._scheduler, self._describe_hold = scheduler, describe_hold
+        self._clock, self._writer = scheduler.clock, scheduler.writer
+        self._senders: dict[str, _Sender] = {}
+        self._ledger_damper, self._down_since = Damper(), 0
+        self._poll_timer = self._damper_timer = 0
+        scheduler.on_alerts_stored = self._wake_senders
+        scheduler.events.listen(self._store, "worker_held", "worker_failed")
+        scheduler.events.listen(self._on_ledger_change, "ledger_down", "ledger_up")
 
-    def send_to(self, urls: Sequence[str]) -> None:
-        """What is queued for a URL is still delivered when that is no longer among them."""
-        if list(self._queues) != (wanted := list(enumerate(urls, 1))):
-            self._queues = {
-                key: self._queues.get(key) or _Alerter(one, key[0], self._host, self._describe_hold)
-                for key, one in zip(wanted, receivers(urls), strict=True)
-            }
+    def send_to(self, receivers: Mapping[str, Notify]) -> None:
+        """By digest. What is stored for an earlier receiver is still delivered."""
+        self._writer.receivers = list(receivers)
+        for digest, notify in receivers.items():
+            if digest not in self._senders:
+                self._senders[digest] = _Sender(
+                    self._scheduler, digest, notify, self._describe_hold
+                )
+        self._clock.cancel(self._poll_timer)
+        if self._senders:
+            self._poll_timer = self._clock.call_later(0, self._poll)
 
-    def _send(self, event: Event) -> None:
-        for queue in self._queues.values():
-            queue.send(event)
+    def finish(self, seconds: float) -> None:
+        """Give what is being sent this long. The rest is left to the next daemon."""
+        self._clock.cancel(self._poll_timer)
+        self._clock.cancel(self._damper_timer)
+        give_up = self._clock.monotonic() + seconds
+        while any(s.busy for s in self._senders.values()) and self._clock.monotonic() < give_up:
+            self._clock.sleep(0.01)
+        for sender in self._senders.values():
+            sender.stopped = True
+
+    def _poll(self) -> None:
+        self._poll_timer = self._clock.call_later(_POLL_SECONDS, self._poll)
+        if self._writer.receivers and self._scheduler.scheduling:
+            self._writer.submit(health.remind)
+        self._wake_senders()
+
+    def _wake_senders(self) -> None:
+        for sender in self._senders.values():
+            sender.wake()
+
+    def _store(self, event: Event) -> None:
+        self._send(Alert(event.kind, event.task, storable(event.reason or "")))
+
+    def _on_ledger_change(self, event: Event) -> None:
+        now, down = int(self._clock.wall()), event.kind == "ledger_down"
+        self._down_since = now if down else 0
+        if self._ledger_damper.on_change(down, now):
+            self._store(event)
+        self._plan_damper()
+        self._wake_senders()
+
+    def _on_damper_due(self) -> None:
+        error = self._writer.error
+        counts = self._ledger_damper.on_time(error is not None, int(self._clock.wall()))
+        kind, reason = ("ledger_down", storable(str(error))) if error else ("ledger_up", None)
+        self._send(Alert(kind, None, reason, None, counts, self._down_since or None))
+        self._plan_damper()
+
+    def _plan_damper(self) -> None:
+        self._clock.cancel(self._damper_timer)
+        if (due := self._ledger_damper.alert_at) is not None:
+            seconds = (due - self._clock.wall()) / 1000
+            self._damper_timer = self._clock.call_later(seconds, self._on_damper_due)
+
+    def _send(self, alert: Alert) -> None:
+        if alert.kind == "ledger_down":
+            parcel = Parcel([alert], 1, 0, self._writer.me.host, int(self._clock.wall()))
+            for digest in self._writer.receivers:
+                self._senders[digest].send_unstored(parcel)
+        elif self._writer.receivers:
+            self._writer.store_alert(alert)
 
 
-@cache
-def _keep_urls_out_of_the_log() -> None:
-    """These libraries quote URLs, which are secrets."""
-    for name in ("apprise", "urllib3"):
-        logging.getLogger(name).addHandler(logging.NullHandler())
+class _Sender:
+    """For one receiver: a message at a time, in order, on a greenlet that lives while it works."""
 
-
-class _Alerter(DeliveryQueue[Event]):
     def __init__(
-        self, receiver: "Apprise", number: int, host: str, describe_hold: Callable[[], str | None]
+        self,
+        scheduler: Scheduler,
+        digest: str,
+        notify: Notify,
+        describe_hold: Callable[[], str | None],
     ) -> None:
-        self._describe_hold = describe_hold
-        self._name = f"an alert to URL number {number}"
-        super().__init__(self._name, self._alert, 100_000)
-        self._receiver = receiver
-        self._host = host
+        self.busy = self.stopped = False
+        self._clock, self._writer = scheduler.clock, scheduler.writer
+        self._digest, self._notify, self._describe_hold = digest, notify, describe_hold
+        self._unstored: deque[Parcel] = deque(maxlen=10)
+        self._unstored_tries = self._timer = 0
+        self._unsettled: tuple[int, bool] | None = None  # a try of which the ledger has yet to hear
+        self._woken, self._first = False, True
 
-    def _alert(self, event: Event) -> None:
-        events = [event]
-        title, body = _title(event), _body(event)
-        if len(self.queue) >= _MAX_SENT_SINGLY:
-            events += self.queue
-            self.queue.clear()
-            title = plural(len(events), "alert")
-            body = "\n".join(map(_summary, events[:_MAX_LISTED]))
-            if len(events) > _MAX_LISTED:
-                body += "\n... and more: see nexrun status"
-        if event.kind != "worker_held" and (hold := self._describe_hold()):
-            body += f"\nMeanwhile, {hold}."
-        good = all(each.kind in ("task_recovered", "ledger_up") for each in events)
-        title = f"nexrun on {self._host}: {title}"
-        notify = partial(self._notify, printable(title), printable(redact(body), "\n"), good)
-        with_retries(self._name, notify, (1, 5, 30, 120))
+    def send_unstored(self, parcel: Parcel) -> None:
+        self._unstored.append(parcel)
+        self.wake()
 
-    def _notify(self, title: str, body: str, good: bool) -> str | None:
-        kind = "success" if good else "failure"
-        with Timeout(_TIMEOUT_SECONDS, False):  # apprise's own limit starts again with each byte
-            if self._receiver.notify(body, title, notify_type=kind, body_format="text"):
-                return None
-        return "the receiver refused it, or could not be reached"
+    def wake(self) -> None:
+        self._woken = True
+        if not self.busy and not self.stopped:
+            self.busy = True
+            self._clock.cancel(self._timer)
+            self._clock.spawn(self._work)
 
+    def _work(self) -> None:
+        pause = None
+        try:
+            while self._woken and not self.stopped:
+                self._woken = False
+                pause = self._send_unstored() or self._send_stored()
+        except LedgerError:
+            pass  # its return wakes us
+        finally:
+            self.busy = False
+        if pause is not None:
+            self._timer = self._clock.call_later(pause, self.wake)
 
-def _title(event: Event) -> str:
-    return _TITLES[event.kind].format(event.task or "a timer callback or other code")
+    def _send_unstored(self) -> float | None:
+        while self._unstored:
+            if not self._try(self._unstored[0]):
+                self._unstored_tries += 1
+                return alerts.pause_seconds(self._unstored_tries)
+            self._unstored_tries = 0
+            self._unstored.popleft()
+        return None
 
+    def _send_stored(self) -> float | None:
+        while not self.stopped:
+            found = self._writer.write(partial(self._exchange, self._unsettled, self._first))
+            self._unsettled, self._first = None, False
+            if not isinstance(found, Parcel):
+                return found
+            self._unsettled = found.last_id, self._try(found)
+        return None
 
-def _summary(event: Event) -> str:
-    return f"{_title(event)}: {event.reason}" if event.reason else _title(event)
+    def _exchange(
+        self, tried: tuple[int, bool] | None, at_once: bool, tx: WriteTransaction
+    ) -> Parcel | float | None:
+        if tried is not None:
+            alerts.settle(tx, self._digest, *tried)
+        return alerts.take(tx, self._digest, at_once)
 
-
-def _body(event: Event) -> str:
-    if (run := event.run) is None:
-        return _summary(event)
-    slot = to_datetime(run.slot, run.spec.zone)
-    text = f"Run {run.id} of {event.task}, for {slot:%Y-%m-%d %H:%M:%S %Z}, {run.outcome}"
-    return f"{text}: {run.reason}\nSee: nexrun schedule:logs {run.id}" if run.reason else text
+    def _try(self, parcel: Parcel) -> bool:
+        if self._notify(message_for(parcel, self._clock.wall(), self._describe_hold())):
+            return True
+        known = self._digest in self._writer.receivers
+        name = (
+            f"URL number {self._writer.receivers.index(self._digest) + 1}"
+            if known
+            else "an old URL"
+        )
+        log.warning(f"an alert to {name} was not delivered, and will be tried again")
+        return False

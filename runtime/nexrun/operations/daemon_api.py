@@ -13,7 +13,7 @@ from gevent.queue import Queue
 from gevent.util import wrap_errors
 
 from nexrun.errors import NexrunError, Unavailable
-from nexrun.ledger import queries
+from nexrun.ledger import alerts, definitions, queries
 from nexrun.ledger.controls import KILLED
 from nexrun.ledger.database import LedgerError
 from nexrun.operations import listing
@@ -24,7 +24,7 @@ from nexrun.scheduler.run import Run
 from nexrun.scheduler.scheduler import Scheduler
 from nexrun.scheduler.worker_handle import WorkerHandle
 from nexrun.system.state import StateFolder
-from nexrun.text import plural, quoted, redact
+from nexrun.text import join_words, plural, quoted, redact, shorten
 from nexrun.timers.clock import Waiter
 from nexrun.triggers.durations import format_duration
 from nexrun.triggers.times import iso, parse_relative
@@ -92,12 +92,20 @@ class DaemonAPI:
             reason = f"a new one does not start: {error.strip().splitlines()[-1]}"
             self.scheduler.events.emit(Event("worker_failed", None, reason))
 
-    def missing_tasks(self) -> list[str]:
+    def task_warnings(self) -> list[str]:
+        """After a start or a reload."""
+        warnings = []
+        if dropped := self.scheduler.dropped_tasks:
+            names = shorten(join_words(map(quoted, dropped[:20])), 500)
+            warnings.append(
+                f"{plural(len(dropped), 'task')} that the old worker had added as it ran "
+                f"ended with it: {names}; add such tasks in on_start"
+            )
         if self._writer.error is None:
             with suppress(LedgerError):
-                names = list(self.scheduler.specs)
-                return self.read(lambda ledger: ledger.missing_tasks(names))
-        return []
+                known = list(self.scheduler.specs)
+                warnings += self.read(lambda ledger: ledger.missing_tasks(known))
+        return warnings
 
     def sync(self) -> None:
         """Take in what a command has just written to the ledger, such as a pause."""
@@ -107,6 +115,8 @@ class DaemonAPI:
         scheduler, writer, worker = self.scheduler, self._writer, self._dispatcher.current
         troubles: dict[str, str] = {}
         paused, daemons, error = list(writer.pauses), [writer.me], writer.error
+        stored: dict[str, alerts.Undelivered] = {}
+        differing = definitions.Disagreements({}, {})
         self.probe_worker(_NOTABLE_HOLD_SECONDS)
         try:
             if error is None:
@@ -114,11 +124,21 @@ class DaemonAPI:
                     troubles, paused, daemons = self.read(
                         lambda r: (queries.troubles(r.db), list(r.pauses()), r.daemons())
                     )
+                    stored, differing = self.read(
+                        lambda r: (alerts.undelivered(r.db), definitions.disagreements(r.db))
+                    )
         except NexrunError as failure:
             error = failure
 
         troubles = {name: kind for name, kind in troubles.items() if name in scheduler.tasks}
         problems = self._problems(error, troubles)
+        undelivered = {n: stored[r] for n, r in enumerate(writer.receivers, 1) if r in stored}
+        for number, (count, since, tries) in undelivered.items():
+            if tries:
+                span = format_duration(round((self._clock.wall() - since) / 1000))
+                problems.append(
+                    f"{plural(count, 'alert')} undelivered to URL number {number}, for {span}"
+                )
         report = worker.report if worker else {}
         return {
             "state": "unhealthy" if problems else "healthy",
@@ -132,6 +152,10 @@ class DaemonAPI:
             "ledger": writer.db.name,
             "tasks": len(scheduler.tasks),
             "running": len(scheduler.executor.runs),
+            "waiting": sum(run.waiting is not None for run in scheduler.executor.runs),
+            "undelivered_alerts": sum(one.count for one in undelivered.values()),
+            "disagreeing": dict(islice(differing.schedules.items(), _MAX_LISTED)),
+            "lacking": dict(islice(differing.missing.items(), _MAX_LISTED)),
             "timers": report.get("timers", 0),
             "loop_lag_ms": round(worker.lag_seconds() * 1000, 1) if worker else 0.0,
             "set_aside": report.get("abandoned", 0),
@@ -226,7 +250,7 @@ class DaemonAPI:
             send("started", str(run.id))
             if run.spec.starts_in_worker and self.held_worker() and (hold := self.describe_hold()):
                 send("note", f"{hold}, so the run waits")
-            while unsent or run.result is None:
+            while unsent or run in self.scheduler.executor.runs:
                 waiter.wait()
                 waiter = Waiter(self._clock)
                 while unsent:
@@ -242,11 +266,12 @@ class DaemonAPI:
             "scheduled_for": iso(run.slot, run.spec.zone),
             "outcome": run.outcome,
             "reason": run.reason and redact(run.reason),
+            "waiting": run.waiting,
             "traceback": redact(run.traceback),
             "seconds": (run.finished - run.started) / 1000
             if run.started and run.finished
             else None,
-            "exit_code": run.result.exit_code,
+            "exit_code": run.result.exit_code if run.result else 1,
         }
 
     def pause(self, task: str | None, seconds: float | None = None, reason: str = "") -> str:

@@ -4,12 +4,13 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from datetime import tzinfo
-from itertools import chain
+from itertools import chain, islice
 from typing import NamedTuple, TypeVar
 
 from nexrun.errors import NexrunError, NotFound
-from nexrun.ledger import overview, queries
+from nexrun.ledger import definitions, overview, queries
 from nexrun.ledger.database import LedgerError
+from nexrun.ledger.definitions import Disagreements
 from nexrun.ledger.models import HEALTH, Node, Pause, pause_of
 from nexrun.ledger.queries import Details, RunRow
 from nexrun.operations import listing
@@ -143,12 +144,22 @@ class Dashboard:
         task, show, limit = search
         if show == "running":
             return self.read(
-                lambda r: r.with_interruptions(overview.running_rows(r.db, task, r.now, limit))
+                lambda r: r.with_states(overview.running_rows(r.db, task, r.now, limit))
             )
         return self.read(lambda ledger: ledger.history(task, limit, failed=show == "failed"))
 
     def recent(self, names: Sequence[str], limit: int) -> dict[str, list[RunRow]]:
-        return self.read(lambda ledger: overview.recent(ledger.db, names, limit))
+        def read(ledger: LedgerAPI) -> dict[str, list[RunRow]]:
+            found = overview.recent(ledger.db, names, limit)
+            rows = iter(ledger.with_states(list(chain(*found.values()))))
+            return {name: list(islice(rows, len(its))) for name, its in found.items()}
+
+        return self.read(read)
+
+    def disagreements(self) -> Disagreements:
+        with suppress(LedgerError):
+            return self.read(lambda ledger: definitions.disagreements(ledger.db))
+        return Disagreements({}, {})
 
     def run(self, id: int) -> tuple[RunRow, Details]:
         return self.read(lambda r: (row := r.run(str(id)), queries.details(r.db, row.id)))
@@ -184,6 +195,7 @@ class Dashboard:
                 r.pauses(),
                 queries.troubles(r.db),
                 overview.running(r.db, "name", r.now),
+                overview.waiting(r.db),
             )
         )
 

@@ -6,7 +6,7 @@ from datetime import tzinfo
 from typing import Any
 
 from nexrun.errors import NexrunError, NotFound
-from nexrun.ledger import controls, nodes, queries
+from nexrun.ledger import controls, nodes, queries, waits
 from nexrun.ledger.database import Database
 from nexrun.ledger.models import EVERY_TASK, Node, Pause
 from nexrun.ledger.queries import RunRow
@@ -60,6 +60,7 @@ def row_as_json(row: RunRow) -> Json:
         "attempt": row.attempt,
         "outcome": row.outcome,
         "reason": row.reason,
+        "waiting": row.waiting,
         "host": row.host,
         "count": row.count,
     }
@@ -96,17 +97,24 @@ class LedgerAPI:
             if node.id == self._me or nodes.is_alive(self.db, node, lock_domain, locks, self.now)
         ]
 
-    def with_interruptions(self, rows: list[RunRow]) -> list[RunRow]:
-        """Show a dead daemon's runs as the next daemon will record them."""
+    def with_states(self, rows: list[RunRow]) -> list[RunRow]:
+        """Say which runs wait, and show a dead daemon's as the next daemon will record them."""
         if all(row.outcome != "running" for row in rows):
             return rows
-        alive = {node.id for node in self.daemons()}
-        return [
-            row._replace(outcome="interrupted", reason=nodes.DIED)
-            if row.outcome == "running" and row.daemon not in alive
-            else row
-            for row in rows
-        ]
+        alive, reasons = {node.id for node in self.daemons()}, waits.reasons(self.db)
+        orphans = {r.id for r in rows if r.outcome == "running" and r.daemon not in alive}
+        retried = waits.to_be_retried(self.db) if orphans - reasons.keys() else set()
+
+        def with_state(row: RunRow) -> RunRow:
+            if row.id in reasons:
+                return row._replace(waiting=reasons[row.id])
+            if row.id not in orphans:
+                return row
+            if row.id in retried:
+                return row._replace(waiting=f"for attempt {row.attempt + 1}, since {nodes.DIED}")
+            return row._replace(outcome="interrupted", reason=nodes.DIED)
+
+        return list(map(with_state, rows))
 
     def history(
         self, task: str | None, limit: int, failed: bool = False, since: int | None = None
@@ -116,15 +124,15 @@ class LedgerAPI:
         if failed:
             cut = (
                 row
-                for row in self.with_interruptions(queries.running(self.db))
+                for row in self.with_states(queries.running(self.db))
                 if task in (None, row.task)
             )
             rows = sorted([*rows, *(row for row in cut if row.outcome != "running")])[::-1]
         recent = [row for row in rows if max(row.started or 0, row.last_slot) >= (since or 0)]
-        return self.with_interruptions(recent[:limit])
+        return self.with_states(recent[:limit])
 
     def running(self, task: str | None = None) -> list[RunRow]:
-        rows = self.with_interruptions(queries.running(self.db))
+        rows = self.with_states(queries.running(self.db))
         started = (row for row in rows if (row.started or 0) <= self.now)
         return [row for row in started if row.outcome == "running" and task in (None, row.task)]
 
@@ -137,15 +145,21 @@ class LedgerAPI:
                 )
         else:
             task = self.task(target)
-            if (row := queries.latest_started(self.db, queries.keys_of(self.db, task))) is None:
+            if (row := queries.latest_run(self.db, queries.keys_of(self.db, task))) is None:
                 raise NotFound(
                     f"{quoted(task)} has no run in {self.where}; try nexrun schedule:why"
                 )
-        return self.with_interruptions([row])[0]
+        return self.with_states([row])[0]
 
     def logs(self, target: str) -> Json:
         row = self.run(target)
-        return row_as_json(row) | queries.details(self.db, row.id)._asdict()
+        details, zone = queries.details(self.db, row.id), stored_zone(row.zone)
+        attempts = [
+            {key: past.get(key, "") for key in ("attempt", "outcome", "reason", "traceback")}
+            | {f"{key}_at": iso(past.get(key), zone) for key in ("started", "finished")}
+            for past in details.attempts
+        ]
+        return row_as_json(row) | details._asdict() | {"attempts": attempts}
 
     def targets(self, target: str) -> list[RunRow]:
         """The runs that `schedule:kill` means."""
@@ -156,6 +170,16 @@ class LedgerAPI:
         if not (rows := self.running(task := self.task(target))):
             raise NexrunError(f"no run of {quoted(task)} is running, in {self.where}")
         return rows
+
+    def kill(self, target: str) -> list[int]:
+        """Needs a writing transaction. A run that waits with no live daemon ends here and now."""
+        rows, alive = self.targets(target), {node.id for node in self.daemons()}
+        for row in rows:
+            if row.daemon in alive:
+                controls.request_kill(self.db, row.id, controls.KILLED)
+            else:
+                waits.end(self.db, [row.id], "cancelled", controls.KILLED, self.now)
+        return [row.id for row in rows]
 
     def after_kill(self, ids: Iterable[int]) -> list[Json]:
         found = [self.logs(str(id)) for id in ids]

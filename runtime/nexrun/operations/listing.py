@@ -23,6 +23,8 @@ class TaskStatuses(NamedTuple):
     pauses: Mapping[str, Pause] = {}
     troubles: Mapping[str, str] = {}
     running: Mapping[str, int] = {}
+    waiting: Mapping[str, int] = {}
+    """How many of those that are running."""
     last: Mapping[str, RunRow] = {}
 
     def state(self, task: Task | TaskSpec) -> str:
@@ -30,13 +32,16 @@ class TaskStatuses(NamedTuple):
             return "disabled"
         if self.pauses and pause_of(self.pauses, task.name, self.now):
             return "paused"
-        return "running" if task.name in self.running else self.troubles.get(task.name, "active")
+        if (count := self.running.get(task.name)) is None:
+            return self.troubles.get(task.name, "active")
+        return "running" if count > self.waiting.get(task.name, 0) else "waiting"
 
 
 def statuses(ledger: LedgerAPI) -> TaskStatuses:
     last = {line.task: line for line in reversed(queries.latest_of_each(ledger.db))}
-    running = Counter(line.task for line in ledger.running())
-    return TaskStatuses(ledger.now, ledger.pauses(), queries.troubles(ledger.db), running, last)
+    live, troubles = ledger.running(), queries.troubles(ledger.db)
+    running, waiting = Counter(r.task for r in live), Counter(r.task for r in live if r.waiting)
+    return TaskStatuses(ledger.now, ledger.pauses(), troubles, running, waiting, last)
 
 
 def rows(

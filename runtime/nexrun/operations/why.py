@@ -32,11 +32,12 @@ def why(ledger: LedgerAPI, task: str, at: int | None = None) -> Json:
         near = [row for key in keys for row in queries.around(db, key, at)]
         pruned = [row for key in keys for row in queries.summaries(db, key)]
         rows = _holding(at, [row for row in near if row.kind != SUMMARY]) or _holding(at, pruned)
+        rows = [row for key in keys for row in queries.manual_at(db, key, at)] + rows
         if not rows:
             rows = sorted(near, reverse=True)
             nearest = " The nearest:" if rows else ""
             notes.append(f"No slot is recorded at {moment_text(at, zone, now)}.{nearest}")
-        rows = ledger.with_interruptions(rows)
+        rows = ledger.with_states(rows)
     slots = [row_as_json(row) | {"text": sentence(row, now)} for row in rows]
     return {"task": task, "notes": notes, "slots": slots}
 
@@ -50,7 +51,7 @@ def sentence(row: RunRow, now: int) -> str:
     when = moment_text(row.slot, zone, now)
     if row.count > 1:
         when += f" to {moment_text(row.last_slot, zone, row.slot)} ({plural(row.count, 'slot')})"
-    text = f"{when} {row.outcome.replace('_', ' ')}"
+    text = f"{when} {row.state.replace('_', ' ')}"
     if row.started is not None:
         facts = [f"run {row.id}"]
         if row.finished is not None:
@@ -62,4 +63,4 @@ def sentence(row: RunRow, now: int) -> str:
         elif row.started - row.slot >= 1000:
             facts.append(f"started {format_duration((row.started - row.slot) / 1000)} late")
         text += f" ({', '.join(facts)})"
-    return f"{text}: {row.reason}" if row.reason else text
+    return f"{text}: {reason}" if (reason := row.waiting or row.reason) else text

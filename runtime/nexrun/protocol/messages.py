@@ -67,6 +67,7 @@ class AppSettings(NamedTuple):
     timezone: tzinfo | None
     alerts: list[str]
     heartbeat: str | None
+    name: str
 
 
 # From the scheduler.

@@ -9,7 +9,7 @@ from nexrun.ledger.models import pause_of
 from nexrun.scheduler.lease import Lease
 from nexrun.scheduler.limiter import ConcurrencyLimiter
 from nexrun.scheduler.locks import UNREACHABLE, Locks
-from nexrun.scheduler.run import Coroutine, Run, RunEnded, Source
+from nexrun.scheduler.run import Coroutine, Run, RunEnded, RunReleased, Source
 from nexrun.scheduler.writer import LedgerWriter
 from nexrun.system.hostlocks import HostLocks
 from nexrun.timers.clock import Clock
@@ -63,9 +63,11 @@ class Admission:
         self.backoffs[run.spec.name] = _Backoff(run.id, seconds, self._clock.monotonic() + seconds)
 
     def skip_reason(self, run: Run) -> str | None:
-        """What stands against the task as a whole. A manual run overrides it."""
+        """What stands against the task as a whole. Not a manual run, nor one that has started."""
         name, pauses = run.spec.name, self._writer.pauses
-        if not (pauses or self.backoffs or self.loop_holders) or run.source is Source.MANUAL:
+        if not (pauses or self.backoffs or self.loop_holders):
+            return None
+        if run.source is Source.MANUAL or run.started:
             return None
         if pause := pause_of(pauses, name, self._clock.wall()):
             return pause.describe(run.spec.zone)
@@ -98,7 +100,7 @@ class Admission:
             raise RunEnded("skipped", reason)
         name = run.spec.name
         most = run.spec.policy.max_copies or self._max_copies
-        if (copies := self.copies.get(name, 0)) >= most:
+        if (copies := self.copies.get(name, 0)) >= most and not run.started:
             some = f"{most:,} {'copy was' if most == 1 else 'copies were'}"
             raise RunEnded("skipped", f"{some} still running")
         self.copies[name], run.counted = copies + 1, True
@@ -124,8 +126,8 @@ class Admission:
                 limiter.enter(run, spec.name)
             else:
                 yield from limiter.wait_for_room(run, spec.name)
-        if not run.started and not self._lease.allows(run):
-            raise RunEnded("skipped", UNREACHABLE)
+        if not self._lease.allows(run):
+            raise RunReleased(UNREACHABLE)
 
     def leave_places(self, run: Run) -> None:
         places, run.places = run.places, ()

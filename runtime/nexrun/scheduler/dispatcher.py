@@ -9,6 +9,7 @@ from math import inf
 from typing import NamedTuple
 
 from nexrun.ledger.models import TaskState
+from nexrun.ledger.waits import TASK_GONE
 from nexrun.protocol import status_page
 from nexrun.protocol.messages import (
     SUCCEEDED,
@@ -21,7 +22,7 @@ from nexrun.protocol.messages import (
     Unfit,
 )
 from nexrun.scheduler.events import Event, Events
-from nexrun.scheduler.run import Run, RunEnded
+from nexrun.scheduler.run import Run, RunEnded, RunReleased
 from nexrun.scheduler.worker_handle import WorkerHandle
 from nexrun.system.logs import log
 from nexrun.timers.clock import Clock
@@ -91,7 +92,7 @@ class Dispatcher:
         if (worker := run.worker) is None:
             if (worker := self.available) is None:
                 if self.closed:
-                    raise RunEnded("cancelled", STOPPED)
+                    raise RunReleased(STOPPED)
                 run.action, run.reply, self._parked[run] = action, None, self._clock.monotonic()
                 return
             self._attach(run, worker)
@@ -185,7 +186,7 @@ class Dispatcher:
         """A worker knows only its own tasks, so the run goes on under that one's definition."""
         task = self._tasks.get(run.spec.name)
         if task is None or (task.spec.program is None) != (run.spec.program is None):
-            raise RunEnded("failed" if run.started else "skipped", "its task is no longer defined")
+            raise RunEnded("failed" if run.started else "skipped", TASK_GONE)
         run.spec = task.spec
         worker.attach(run)
 

@@ -7,7 +7,8 @@ from math import inf
 
 from nexrun.config import Limits
 from nexrun.ledger import controls
-from nexrun.ledger.models import TaskState
+from nexrun.ledger.models import MANUAL, TaskState
+from nexrun.ledger.waits import TASK_GONE, Adopted
 from nexrun.output import RunOutput
 from nexrun.protocol.messages import (
     Action,
@@ -16,27 +17,36 @@ from nexrun.protocol.messages import (
     Started,
     StepDone,
 )
+from nexrun.scheduler import retries
 from nexrun.scheduler.admission import Admission
 from nexrun.scheduler.dispatcher import Dispatcher
 from nexrun.scheduler.events import Event, Events
 from nexrun.scheduler.isolated_pool import IsolatedPool
 from nexrun.scheduler.lease import Lease
 from nexrun.scheduler.process_runs import ProcessRuns
-from nexrun.scheduler.run import Coroutine, Run, RunEnded, Source, wait
+from nexrun.scheduler.run import (
+    Coroutine,
+    Run,
+    RunEnded,
+    RunReleased,
+    Source,
+    raise_if_cancelled,
+    wait,
+)
 from nexrun.scheduler.run_queue import RunQueue
+from nexrun.scheduler.waits import Waits
 from nexrun.scheduler.worker_handle import WorkerHandle
 from nexrun.scheduler.writer import LedgerWriter
 from nexrun.system.hostlocks import HostLocks
+from nexrun.system.logs import log
 from nexrun.system.tracebacks import full_text, summary
 from nexrun.tasks.task import LAST_HOOKS
-from nexrun.text import storable
 from nexrun.timers.clock import Clock
 from nexrun.triggers.durations import format_duration
 
 MAX_LATENESS_MS = 250
 """A slot that is later than this falls under the catch-up rule."""
 _SAVE_OUTPUT_SECONDS = 0.25
-_MAX_ATTEMPTS_KEPT = 50
 
 
 class Executor:
@@ -59,7 +69,11 @@ class Executor:
         self.dispatcher = Dispatcher(
             clock, events, tasks, self._resume, self._wake, lambda: self.queue.advance()
         )
-        self.queue = RunQueue(clock, self.admission, self.dispatcher, self._begin)
+        self._waits = Waits(clock, writer, self.dispatcher, self.runs, self._wake)
+        self.queue = RunQueue(
+            clock, self.admission, self.dispatcher, self._begin, self._waits.confirming
+        )
+        self._reloads = 0
         self.isolated = IsolatedPool(clock, self.admission, app, state_dir)
         self._processes = ProcessRuns(clock, self.isolated, self._wake, self._note_start)
         self._clock = clock
@@ -78,6 +92,34 @@ class Executor:
         else:
             self._on_due(runs)
 
+    def adopt(self, adopted: Adopted) -> None:
+        """Go on with a released run. One that has started takes its locks again at once."""
+        record, policy = adopted.record, adopted.record.task.spec.policy
+        vars(run := Run(record.task, record.slot)).update(vars(record))
+        if adopted.output:
+            self._output_of(run).add("stdout", adopted.output)
+        if run.started:
+            run.source, run.start_reported, self.runs[run] = Source.RECOVERY, True, None
+            self._begin(run)
+            return
+        if adopted.kind == MANUAL or policy.catch_up_every:
+            run.source = Source.MANUAL if adopted.kind == MANUAL else Source.CATCH_UP
+        late_ms = self._clock.wall() - max(run.slot, adopted.released)
+        if late_ms > max(policy.catch_up * 1000, MAX_LATENESS_MS):
+            self.runs[run] = None
+            self._finish(run, Result("missed", run.waiting))
+        else:
+            early = 0.0 if run.source is Source.MANUAL else (run.slot - self._clock.wall()) / 1000
+            self.runs[run] = None
+            self._clock.call_later(max(early, 0), self._on_due, [run])
+
+    def on_reload(self) -> None:
+        """Runs that wait for a retry go on under the new code."""
+        self._reloads += 1
+        for run in self.runs:
+            if run.due is not None:
+                self._wake(run)
+
     def find(self, id: int) -> Run | None:
         return next((run for run in self.runs if run.id == id), None)
 
@@ -88,7 +130,15 @@ class Executor:
         else:
             self._writer.submit(lambda tx: controls.request_kill(tx.db, id, reason))
 
+    def interrupt(self, run: Run, reason: str) -> None:
+        """Cancel a run that nobody wants ended: it goes on later if it can, and else has failed."""
+        if run.cancel_reason is None:
+            self.cancel(run, reason)
+            run.interrupted = True
+
     def cancel(self, run: Run, reason: str) -> None:
+        if run.interrupted:  # an operator's kill has the last word
+            run.interrupted, run.cancel_reason = False, reason
         if run.cancel_reason is None and run in self.runs:
             run.cancel_reason, run.cancelled_at = reason, self._clock.monotonic()
             if run.life is None:
@@ -117,6 +167,8 @@ class Executor:
     def _on_due(self, runs: Sequence[Run]) -> None:
         if runs[0].spec.starts_in_worker:  # as do the others, since they were claimed together
             self.queue.add(runs)
+            if self.dispatcher.available is None:
+                self._waits.store_soon()
         else:
             for run in runs:
                 self._clock.soon(self._begin, run)
@@ -136,6 +188,8 @@ class Executor:
             run.timer = 0
         if run.life is not None and (seconds := next(run.life, inf)) < inf:
             run.timer = self._clock.call_later(seconds, self._resume, run)
+        if run.waits_for is not None and run.waits_for != run.waiting:
+            self._waits.store_soon()
 
     def _live(self, run: Run) -> Coroutine[None]:
         """All that happens to a run, in order. docs/architecture.md has it as a table of states."""
@@ -143,6 +197,8 @@ class Executor:
             reply = yield from self._admit_and_attempt(run)
             result, hooks_called = reply.result, reply.hooks_called
             assert result is not None
+        except RunReleased as released:
+            return self._release(run, str(released))
         except RunEnded as ended:
             result, hooks_called = ended.result, False
         except Exception as bug:  # or the run would keep its locks for good
@@ -152,47 +208,60 @@ class Executor:
             kinds = LAST_HOOKS.get(result.outcome, ()) if run.started else ()
             if not run.spec.hooks.isdisjoint(kinds):
                 self.admission.leave_places(run)  # the worker may be held, or away
-                with suppress(RunEnded):  # no worker has those hooks any more
+                with suppress(RunEnded, RunReleased):  # no worker has those hooks any more
                     yield from self._step(run, "last hooks", result)
             if run.worker is not None:
                 run.worker.detach(run)
-        self._finish(run, result)
+        return self._finish(run, result)
 
     def _admit_and_attempt(self, run: Run) -> Coroutine[StepDone]:
         admission = self.admission
         if (task := self._tasks.get(run.spec.name)) is not None:
-            run.spec = task.spec  # a reload may have come since the claim
+            run.spec, run.reloads = task.spec, self._reloads  # one may have come since the claim
         elif run.cancel_reason is None:
-            raise RunEnded("skipped", "its task is no longer defined")
+            raise RunEnded("failed" if run.started else "skipped", TASK_GONE)
         self._check_still_wanted(run)
         admission.admit(run)
-        if "filters" in run.spec.hooks and run.source is not Source.MANUAL:
+        if "filters" in run.spec.hooks and run.source is not Source.MANUAL and not run.started:
             reply = yield from self._step(run, "filters")
             if reply.result is not None:
-                return reply
+                return _as_cut(run, reply)
         if run.spec.policy.overlap or run.spec.policy.locks:
             yield from admission.take_locks(run)
         while True:
+            if run.due is not None:
+                yield from self._wait_to_retry(run)
             yield from admission.take_places(run)
             if run.spec.program is None:
                 reply = yield from self._step(run, "attempt")
             else:
                 reply = yield from self._attempt_in_child(run)
-            if run.spec.policy.retry is None or not _can_retry(run, reply):
+            if run.cancel_reason is not None:
+                reply = _as_cut(run, reply)
+            if run.spec.policy.retry is None or not retries.is_due(run, reply):
                 return reply
             assert reply.result is not None
-            yield from self._wait_to_retry(run, reply.result)
+            self._plan_retry(run, reply.result)
 
     def _step(self, run: Run, action: Action, result: Result | None = None) -> Coroutine[StepDone]:
         """Have a worker do one step, however many workers that takes."""
         while True:
+            if run.waiting is not None and action in ("before", "attempt"):
+                try:
+                    yield from self._waits.confirm_start(run)
+                finally:
+                    self._clock.soon(self.queue.advance)
             if result is None and run.cancel_reason is not None:
-                raise RunEnded("cancelled", run.cancel_reason)
+                raise_if_cancelled(run)
             self.dispatcher.send(run, action, result)
             while run.action is not None:
+                if run.worker is None and result is None:
+                    run.waits_for = self._waits.for_worker()
                 yield inf
-            if run.reply is not None:
-                return run.reply
+            run.waits_for = None
+            # A filter that died with its worker has started nothing, and is asked again.
+            if (reply := run.reply) and (run.started or not _is_interrupted(reply.result)):
+                return reply
             if not run.started:
                 self._check_still_wanted(run)
                 if reason := self.admission.skip_reason(run):
@@ -201,7 +270,7 @@ class Executor:
     def _check_still_wanted(self, run: Run) -> None:
         """A slot that has waited for a worker falls under its task's catch-up rule."""
         if run.cancel_reason is not None:
-            raise RunEnded("cancelled", run.cancel_reason)
+            raise_if_cancelled(run)
         outage = self.dispatcher.outage
         if outage.end > run.slot and run.source is Source.SCHEDULE and run.spec.starts_in_worker:
             waited_ms = min(outage.end, self._clock.wall()) - max(outage.start, run.slot)
@@ -216,38 +285,44 @@ class Executor:
                 return reply
         elif run.spec.hooks - {"filters"} and not run.started:
             self.dispatcher.pin_hooks(run)
-        if run.cancel_reason is not None:
-            raise RunEnded("cancelled", run.cancel_reason)
+        if run.waiting is not None:
+            yield from self._waits.confirm_start(run)
+        raise_if_cancelled(run)
         environment = self.isolated.environment if run.worker is None else run.worker.environment
         result = yield from self._processes.attempt(run, environment, partial(self._output_of, run))
         return StepDone(0, result)
 
-    def _wait_to_retry(self, run: Run, failure: Result) -> Coroutine[None]:
+    def _plan_retry(self, run: Run, failure: Result) -> None:
         """The run keeps its locks, and gives up its places."""
-        retry, clock = run.spec.policy.retry, self._clock
-        assert retry is not None
-        past = {"attempt": run.attempt, "outcome": failure.outcome}
-        past["reason"] = storable(failure.reason or "")
-        run.attempts = [*run.attempts[1 - _MAX_ATTEMPTS_KEPT :], past]
-        run.traceback = failure.traceback
-        delay = 0.0 if failure.outcome == "interrupted" else retry.delay(run.attempt)
-        if backoff := self.admission.backoffs.get(run.spec.name):
-            delay = max(delay, backoff.until - clock.monotonic())
+        backoff, now = self.admission.backoffs.get(run.spec.name), self._clock.monotonic()
+        delay = retries.plan(
+            run, failure, self._clock.wall(), backoff.until - now if backoff else 0
+        )
         fields = {"attempt": run.attempt, "reason": failure.reason}
         fields["retry_in"] = format_duration(delay)
         self._output_of(run).logged("warning", "attempt failed", fields)
         self._writer.save_progress(run)
         self.admission.leave_places(run)
-        due = clock.monotonic() + delay
+
+    def _wait_to_retry(self, run: Run) -> Coroutine[None]:
+        clock = self._clock
+        due = clock.monotonic() + retries.seconds_left(run, clock.wall())
         try:
-            while (left := due - clock.monotonic()) > 1e-6:
-                yield from wait(run, left, until=due)
+            while True:
+                if run.reloads != self._reloads:
+                    self._move_to_new_code(run)
+                if (left := due - clock.monotonic()) < 1e-6:
+                    return
+                yield from wait(run, run.waiting, left, until=due)
         except RunEnded as ended:
-            why = f"{ended.result.reason}; attempt {run.attempt} {failure.outcome}"
-            raise RunEnded("cancelled", f"{why}: {failure.reason}") from None
-        run.attempt += 1
-        run.traceback = ""
-        self._writer.save_progress(run)
+            raise retries.with_last_failure(run, ended.result) from None
+
+    def _move_to_new_code(self, run: Run) -> None:
+        if (task := self._tasks.get(run.spec.name)) is None:
+            raise RunEnded("failed", TASK_GONE)
+        run.spec, run.reloads = task.spec, self._reloads
+        if run.worker is not None:
+            run.worker.detach(run)
 
     def _note_start(self, run: Run, monotonic: float) -> None:
         run.started = run.started or monotonic * 1000 + self._clock.wall_offset_ms()
@@ -262,10 +337,24 @@ class Executor:
         if run.output is not None:
             run.output.flush()
         run.finished = run.finished or self._clock.wall()
+        run.waiting = None
         self._writer.finish(run)
+        self._let_go(run)
+        self._events.emit(Event("run_finished", run.spec.name, run.reason, run))
+
+    def _release(self, run: Run, reason: str) -> None:
+        if run.worker is not None:
+            run.worker.detach(run)
+        if run.due is None:
+            run.waiting = f"{reason} before it could start"
+        run.released = run.has_waited = True
+        self._writer.save_progress(run)
+        self._let_go(run)
+        log.info("run stored, to go on later", task=run.spec.name, run=run.id, reason=reason)
+
+    def _let_go(self, run: Run) -> None:
         self.admission.release(run)
         del self.runs[run]
-        self._events.emit(Event("run_finished", run.spec.name, run.reason, run))
         for fn in run.on_finish:
             fn()
 
@@ -284,18 +373,21 @@ class Executor:
     def _save_output(self) -> None:
         runs, self._unsaved = self._unsaved, {}
         for run in runs:
-            if run.finished is None:
+            if run in self.runs:
                 self._writer.save_progress(run)
 
 
-def _can_retry(run: Run, reply: StepDone) -> bool:
-    retry, result = run.spec.policy.retry, reply.result
-    if not (retry and result and run.started) or run.attempt > retry.times or run.cancel_reason:
-        return False
-    if result.outcome == "interrupted":
-        return True
-    failed = result.outcome in ("failed", "timed_out") and not reply.hooks_called
-    return failed and not set(retry.on).isdisjoint(result.error_types)
+def _is_interrupted(result: Result | None) -> bool:
+    return result is not None and result.outcome == "interrupted"
+
+
+def _as_cut(run: Run, reply: StepDone) -> StepDone:
+    """Where the code ran, a stop looks like a kill."""
+    if not (run.interrupted and reply.result and reply.result.outcome == "cancelled"):
+        return reply
+    if not run.started:
+        raise RunReleased(run.cancel_reason)
+    return reply._replace(result=reply.result._replace(outcome="interrupted"))
 
 
 def _tags(run: Run) -> dict[str, object]:

@@ -1,6 +1,6 @@
 """This node's lease in a fleet: until when the others take it for alive."""
 
-from nexrun.ledger.models import LEASE_SECONDS
+from nexrun.ledger import models
 from nexrun.scheduler.run import Run
 from nexrun.timers.clock import Clock
 
@@ -18,7 +18,7 @@ class Lease:
         self._shared = shared
 
     def renewed(self, began: float) -> None:
-        self.expires = max(self.expires, began + LEASE_SECONDS)
+        self.expires = max(self.expires, began + models.LEASE_SECONDS)
 
     def seconds_left(self) -> float:
         """Until runs that need it must be cancelled."""
@@ -29,7 +29,7 @@ class Lease:
         if not self._shared or run.task.scope:
             return False
         policy = run.spec.policy
-        return bool(policy.retry or policy.overlap or policy.locks)
+        return bool(policy.retries_after_cut or policy.overlap or policy.locks)
 
     def allows(self, run: Run) -> bool:
         return not self._shared or not self.is_needed_by(run) or self.seconds_left() > 0

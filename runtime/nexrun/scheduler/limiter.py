@@ -41,7 +41,7 @@ class ConcurrencyLimiter:
             self._idle_tasks.append(name)
         try:
             while self not in run.places:
-                yield from wait(run)
+                yield from wait(run, f"for room under the limit of {self.limit:,} {self._what}")
         finally:
             if self not in run.places:
                 self._waiting[name].remove(run)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 from nexrun.ledger import locks
-from nexrun.scheduler.run import Coroutine, Run, RunEnded, wait
+from nexrun.scheduler.run import Coroutine, Run, RunReleased, wait
 from nexrun.scheduler.writer import LedgerWriter
 from nexrun.system.hostlocks import HostLocks
 from nexrun.timers.clock import Clock
@@ -42,7 +42,8 @@ class Locks:
         try:
             while holder is not None and (left := deadline - self._clock.monotonic()) > 1e-6:
                 polls = next(iter(queue)) is run and name not in self.held
-                yield from wait(run, min(left, _POLL_SECONDS) if polls else left)
+                seconds = min(left, _POLL_SECONDS) if polls else left
+                yield from wait(run, _describe(name, holder), seconds)
                 if next(iter(queue)) is run:  # only the first tries
                     holder = yield from self._try(run, name)
         finally:
@@ -73,8 +74,8 @@ class Locks:
             return self._host.holder(name, near=run.id) or 0
         self.held[name] = run
         run.locks += (name,)
-        if self._writer.is_local(run.task):
-            return None
+        if self._writer.is_local(run.task) and self._writer.me.role == "serve":
+            return None  # a daemon has adopted every run whose locks are stored
         answers: list[int | None] = []
 
         def on_answer(holder: int | None) -> None:
@@ -83,9 +84,9 @@ class Locks:
 
         self._writer.take_lock(name, run, on_answer)
         while not answers:
-            yield from wait(run, until=0)
+            yield from wait(run, None, until=0)
         if answers[0] is None:
-            raise RunEnded("skipped", UNREACHABLE)
+            raise RunReleased(UNREACHABLE)
         if answers[0] == run.id:
             return None
         self._drop(run, name)
@@ -102,3 +103,9 @@ class Locks:
     def _wake_first(self, name: str) -> None:
         if queue := self._queues.get(name):
             self._wake(next(iter(queue)))
+
+
+def _describe(lock: str, holder: int) -> str:
+    kind, _, name = lock.partition(" ")
+    other = f"run {holder}" if holder > 0 else "another run"
+    return f"for the lock {name!r}, behind {other}" if kind == "lock" else f"for {other} to end"

@@ -1,17 +1,17 @@
 """The other nodes on the ledger: polling for their deaths and kills, and keeping the lease."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from math import inf
 from typing import NamedTuple
 
-from nexrun.ledger import controls, nodes
+from nexrun.ledger import controls, definitions, nodes, waits
 from nexrun.ledger.batch import WriteResult
-from nexrun.ledger.models import Node, RunRecord, TaskState
+from nexrun.ledger.models import Node, TaskState
 from nexrun.ledger.transaction import WriteTransaction
+from nexrun.ledger.waits import Adopted
 from nexrun.scheduler.clock_monitor import ClockMonitor
 from nexrun.scheduler.executor import Executor
 from nexrun.scheduler.lease import Lease
-from nexrun.scheduler.run import Run, Source
 from nexrun.scheduler.writer import LedgerWriter
 from nexrun.system.hostlocks import HostLocks
 from nexrun.system.logs import log
@@ -25,8 +25,9 @@ _RECONNECT_GRACE_SECONDS = 3.0
 class PollResult(NamedTuple):
     alive: list[Node]
     dead: list[Node]
-    taken_over: list[RunRecord]
+    adopted: list[Adopted]
     kills: list[tuple[int, str]]
+    now_in_force: list[str]
     now: int
 
 
@@ -39,7 +40,10 @@ class Membership:
         lease: Lease,
         clock_monitor: ClockMonitor,
         host: HostLocks | None,
+        on_in_force: Callable[[list[str]], object],
     ) -> None:
+        """`on_in_force` gets tasks whose schedule here has become the fleet's."""
+        self._on_in_force = on_in_force
         self.rank, self.fleet_size = 0, 1
         self._clock = clock
         self._writer = writer
@@ -60,10 +64,8 @@ class Membership:
         self._clock.cancel(self._timer)
 
     def recover_for(self, tasks: Mapping[str, TaskState] | None) -> None:
-        """While a node schedules, it clears up after dead ones, and retries runs of its tasks."""
+        """While a node schedules, it clears up after dead ones, and adopts runs of its tasks."""
         self._recoverable_tasks = tasks
-        if tasks is not None:
-            self._poll()
 
     def on_written(self, result: WriteResult, began: float) -> None:
         self._online_since = min(self._online_since, self._clock.monotonic())
@@ -90,14 +92,14 @@ class Membership:
             why = "this host could not reach the ledger, and was about to lose its locks"
             self._cancel_leased_runs(why)
         if busy or now - self._polled_at >= _IDLE_POLL_SECONDS:
-            self._poll()
+            self.poll()
         self._timer = self._clock.call_at(now + seconds, self._tick)
 
     def _cancel_leased_runs(self, reason: str) -> None:
         for run in [run for run in self._executor.runs if self._lease.is_needed_by(run)]:
-            self._executor.cancel(run, reason)
+            self._executor.interrupt(run, reason)
 
-    def _poll(self) -> None:
+    def poll(self) -> None:
         self._polled_at = self._clock.monotonic()
         self._writer.submit(self._poll_in_txn, self._on_poll)
 
@@ -107,28 +109,34 @@ class Membership:
         leapt = tx.now - self._clock.wall() > _RECONNECT_GRACE_SECONDS * 1000
         online_for = self._clock.monotonic() - self._online_since
         leases_count = not leapt and online_for > _RECONNECT_GRACE_SECONDS
-        found = PollResult([], [], [], controls.kills_for(db, me.id), tx.now)
+        found = PollResult([], [], [], [], [], tx.now)
         for node in [node for node in nodes.not_stopped(db) if node.id != me.id]:
             if host is not None and nodes.is_alive(db, node, me.lock_domain, host, tx.now):
                 found.alive.append(node)
             elif tasks is not None and (
                 leases_count or node.lock_domain == me.lock_domain or not db.shared
             ):
-                by_key = {task.key: task for task in list(tasks.values())}
                 found.dead.append(node)
-                found.taken_over.extend(nodes.recover_dead_node(tx, node, by_key))
+                nodes.recover_dead_node(tx, node)
+        if tasks is not None:
+            # In this order, since a run enters the second before it leaves the first.
+            in_memory = {run.id for run in list(self._executor.runs)} | self._writer.releasing
+            found.adopted.extend(waits.adopt(tx, tasks, in_memory))
+            found.now_in_force.extend(definitions.review(tx) if db.shared else ())
+        found.kills.extend(controls.kills_for(db, me.id))
         return found
 
     def _on_poll(self, found: PollResult) -> None:
         self._has_peers = bool(found.alive)
         for node in found.dead:
-            event = "a daemon had died: its runs count as interrupted"
+            event = "a daemon had died: its runs are retried, or count as interrupted"
             log.warning(event, host=node.host, pid=node.pid)
-        for record in found.taken_over:
-            run = Run(record.task, record.slot)
-            vars(run).update(vars(record), source=Source.RECOVERY)
-            self._writer.save_progress(run)
-            self._executor.submit([run])
+        for adopted in found.adopted:
+            self._executor.adopt(adopted)
+        if found.adopted:  # there may be more
+            self.poll()
+        if found.now_in_force:
+            self._on_in_force(found.now_in_force)
         for id, reason in found.kills:
             if (killed := self._executor.find(id)) is not None:
                 self._executor.cancel(killed, reason)

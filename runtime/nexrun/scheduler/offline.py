@@ -12,7 +12,7 @@ from functools import partial
 
 from nexrun.ledger.batch import WriteRequest
 from nexrun.ledger.models import MANUAL, Claim, RunRecord, Span, TaskState
-from nexrun.ledger.registration import within
+from nexrun.ledger.spans import within
 from nexrun.scheduler.io_thread import IOThread
 from nexrun.system.logs import log
 from nexrun.system.state import StateFolder, boot_id
@@ -131,6 +131,11 @@ class OfflineClaims:
             return []
         return granted
 
+    def note_start(self, now: int, on_done: Callable[[], object]) -> None:
+        """For a run that the ledger has as waiting. After a crash, that must not be believed."""
+        self._span = _widened(self._span, now)
+        self._thread.submit(partial(self._marker.extend, now), partial(_on_noted, on_done))
+
     def count_output(self, record: RunRecord) -> None:
         self._output_len += len(str(record.output or "")) + len(record.traceback)
 
@@ -143,14 +148,9 @@ class OfflineClaims:
         """Make the request account for every slot that the marker covers."""
         self._reconciled = self._span
         if self._span is not None and self._lossy:
-            span = self._span
-        elif self._inherited is not None:  # a task may be added long after the start
-            span, tasks = self._inherited, [task for task in request.register if not task.key]
-        else:
-            return
-        if affected := [task for task in tasks if task.cursor and is_local(task)]:
-            request.unrecorded = span
-            request.claims.append(Claim(affected, span[1], missed=True))
+            request.unrecorded = self._span
+            if affected := [task for task in tasks if task.key and task.cursor and is_local(task)]:
+                request.claims.append(Claim(affected, self._span[1], missed=True))
 
     def on_written(self, more_to_replay: bool) -> None:
         self._runs = self._output_len = 0

@@ -7,6 +7,7 @@ from functools import partial
 
 from gevent import Timeout
 
+from nexrun.errors import NexrunError
 from nexrun.ledger import controls, nodes, queries, schema
 from nexrun.ledger.database import Database, LedgerError, connect
 from nexrun.ledger.models import Node, Pause
@@ -19,11 +20,16 @@ from nexrun.system.state import StateFolder
 _FILE_LOCK_SECONDS, _SERVER_WRITE_SECONDS, _SERVER_READ_SECONDS = 1.0, 5.0, 60.0
 
 
-def open_ledger(state: StateFolder, url: str, role: str) -> OpenLedger:
+def open_ledger(state: StateFolder, url: str, app_name: str, role: str) -> OpenLedger:
     """Raises if the ledger is damaged or too new. One that is only out of reach is tried later."""
-    writer = connect(url, state, _FILE_LOCK_SECONDS, partial(_timeout, _SERVER_WRITE_SECONDS))
-    reader = connect(url, state, _FILE_LOCK_SECONDS, partial(_timeout, _SERVER_READ_SECONDS))
+    writer, reader = (
+        connect(url, state, _FILE_LOCK_SECONDS, partial(_timeout, seconds), app_name)
+        for seconds in (_SERVER_WRITE_SECONDS, _SERVER_READ_SECONDS)
+    )
+    if role != "serve":
+        _refuse_to_migrate_under_a_daemon(reader, state)
     pauses, last_claimed = ({}, 0) if reader.shared else _first_look(reader)
+    reader.format = len(schema.MIGRATIONS)  # nothing is read before the first write has migrated
     id = int.from_bytes(os.urandom(6))
     state.locks.take(nodes.life_lock(id))
     now = int(time.time() * 1000)
@@ -32,6 +38,18 @@ def open_ledger(state: StateFolder, url: str, role: str) -> OpenLedger:
     if role == "serve":
         offline = OfflineClaims(OfflineMarker(state), IOThread(), last_claimed)
     return OpenLedger(me, writer, IOThread(), reader, IOThread(), offline, pauses)
+
+
+def _refuse_to_migrate_under_a_daemon(db: Database, state: StateFolder) -> None:
+    with db.transaction(writing=False) as now:
+        if 0 < schema.format_of(db) < len(schema.MIGRATIONS):
+            domain, now = nodes.lock_domain_of(state), now or time.time() * 1000
+            for node in nodes.not_stopped(db):
+                if nodes.is_alive(db, node, domain, state.locks, now):
+                    raise NexrunError(
+                        f"an older nexrun on {node.host} still uses the ledger {db.name}, and this "
+                        "command would have to upgrade it; upgrade and restart that daemon first"
+                    )
 
 
 def _first_look(db: Database) -> tuple[Mapping[str, Pause], int]:

@@ -1,15 +1,17 @@
 """Pruning the ledger in small steps: by each task's `keep`, and at the cap on its size."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import islice
 
-from nexrun.ledger import retention
+from nexrun.ledger import alerts, ended_tasks, retention, schedule_changes
 from nexrun.ledger.database import Database, LedgerError
 from nexrun.ledger.models import RunRecord, TaskState
+from nexrun.ledger.transaction import WriteTransaction
 from nexrun.scheduler.writer import LedgerWriter
 from nexrun.system.logs import log
+from nexrun.text import plural
 from nexrun.timers.clock import Clock
 
 _ROUND_SECONDS, _IDLE_ROUND_SECONDS = 30.0, 300.0
@@ -18,7 +20,10 @@ _MIN_NEW_RUNS = 100
 
 
 class Pruner:
-    def __init__(self, clock: Clock, writer: LedgerWriter, max_bytes: int) -> None:
+    def __init__(
+        self, clock: Clock, writer: LedgerWriter, tasks: Mapping[str, TaskState], max_bytes: int
+    ) -> None:
+        self._tasks = tasks
         self.max_bytes = max_bytes
         self._clock = clock
         self._writer = writer
@@ -69,6 +74,7 @@ class Pruner:
                 keys = self._writer.read(lambda db: retention.task_keys(db, after, limit))
                 self._last_scanned = keys[-1] if len(keys) == limit else 0
                 self._due.update(dict.fromkeys(keys))
+                self._writer.submit(partial(self._sweep, keys), _warn_of_expired_alerts)
             while self._due and self._on:
                 self._prune_by_keep()
             self._new_bytes = 0
@@ -82,6 +88,13 @@ class Pruner:
             self._working = False
             if self._on:
                 self._timer = self._clock.call_at(self._next_scan, self._round_is_due)
+
+    def _sweep(self, keys: list[int], tx: WriteTransaction) -> int:
+        """Runs in the ledger's thread."""
+        ended_tasks.sweep(tx, keys, self._tasks)
+        if not self._last_scanned:
+            schedule_changes.forget_unused(tx.db)
+        return alerts.expire(tx)
 
     def _prune_by_keep(self) -> None:
         keys, now = list(islice(self._due, 100)), self._clock.wall()
@@ -117,3 +130,8 @@ class Pruner:
     def _summarize(self, ids: list[int]) -> None:
         if ids and self._on:
             self._writer.write(lambda tx: retention.summarize(tx.db, ids))
+
+
+def _warn_of_expired_alerts(count: int) -> None:
+    if count:
+        log.error(f"{plural(count, 'alert')} could not be delivered in 24 hours, and expired")

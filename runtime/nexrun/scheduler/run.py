@@ -27,7 +27,7 @@ class Source(Enum):
     AT_START = auto()
     MANUAL = auto()
     CATCH_UP = auto()  # one of the slots of `catch_up(every=True)`
-    RECOVERY = auto()  # the next attempt of a dead node's run
+    RECOVERY = auto()  # it has started elsewhere, and was adopted
 
 
 class Run(RunRecord):
@@ -38,16 +38,23 @@ class Run(RunRecord):
     timer = 0
     cancel_reason: str | None = None
     cancelled_at = inf
+    interrupted = False
+    """It was cancelled by a stop or a fault, and not on purpose."""
     start_reported = False
     waits_until = 0.0
     """Above 0 while it only waits: for a lock, a place or a retry."""
+    waits_for: str | None = None
+    """What it waits for just now. Only a wait that lasts becomes `waiting`."""
+    attempt_started: float | None = None
+    """For attempts after the first."""
+    reloads = 0
+    """The scheduler's count of them, when it got its spec."""
     result: Result | None = None
     on_finish: tuple[Callable[[], object], ...] = ()
     on_output: Callable[[str, str], object] | None = None
 
     # What admission has given it.
     counted = False
-    locks: tuple[str, ...] = ()
     places: tuple["ConcurrencyLimiter", ...] = ()
 
     # Where the dispatcher has it.
@@ -83,11 +90,19 @@ class RunEnded(Exception):
         self.result = Result(outcome, reason)
 
 
-def wait(run: Run, seconds: float = inf, until: float = inf) -> Coroutine[None]:
-    """A wait that can be cancelled. A stop that comes before `until` does so at once."""
+class RunReleased(Exception):
+    """Between its steps, a run is left to the ledger, for whichever node can go on with it."""
+
+
+def raise_if_cancelled(run: Run) -> None:
+    if (reason := run.cancel_reason) is not None:
+        raise RunReleased(reason) if run.interrupted else RunEnded("cancelled", reason)
+
+
+def wait(run: Run, reason: str | None, seconds: float = inf, until: float = inf) -> Coroutine[None]:
+    """A wait that can be cancelled. A stop that comes before `until` releases the run at once."""
     if run.cancel_reason is None:
-        run.waits_until = until
+        run.waits_for, run.waits_until = reason, until
         yield seconds
-        run.waits_until = 0.0
-    if run.cancel_reason is not None:
-        raise RunEnded("cancelled", run.cancel_reason)
+        run.waits_for, run.waits_until = None, 0.0
+    raise_if_cancelled(run)

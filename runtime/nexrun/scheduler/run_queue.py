@@ -1,7 +1,7 @@
 """Runs that are due and need the worker: they are admitted as it gets to them."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from math import inf
 
 from nexrun.scheduler.admission import Admission
@@ -28,7 +28,10 @@ class RunQueue:
         admission: Admission,
         dispatcher: Dispatcher,
         begin: Callable[[Run], object],
+        confirming: Collection[Run],
     ) -> None:
+        """`confirming` are on their way to the worker, once the ledger has answered."""
+        self._confirming = confirming
         self._clock = clock
         self._admission = admission
         self._dispatcher = dispatcher
@@ -73,7 +76,7 @@ class RunQueue:
         worker, admission = self._dispatcher.available, self._admission
         if worker is None and not self._dispatcher.closed:
             return
-        backlog = worker.backlog if worker else 0
+        backlog = (worker.backlog if worker else 0) + len(self._confirming)
         if self._deferred:
             if backlog:
                 return
@@ -92,6 +95,6 @@ class RunQueue:
                 self._deferred.append(run)
             else:
                 self._begin(run)
-                backlog += run.action is not None
+                backlog += run.action is not None or run in self._confirming
         if worker is not None:
             worker.flush()

@@ -1,14 +1,15 @@
 """The scheduler's parts, put together; the tasks in force; and its life from start to stop."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from nexrun.config import Limits, environment
 from nexrun.errors import NexrunError
-from nexrun.ledger import nodes
+from nexrun.ledger import definitions, nodes, registration
 from nexrun.ledger.batch import WriteRequest, WriteResult
 from nexrun.ledger.models import MANUAL, NO_DAEMON, SCHEDULED, MissReason, TaskState
+from nexrun.ledger.transaction import WriteTransaction
 from nexrun.protocol import messages
 from nexrun.scheduler.claimer import BUSY, Claimer
 from nexrun.scheduler.clock_monitor import ClockMonitor
@@ -61,10 +62,17 @@ class Scheduler:
         )
         self.dispatcher = executor.dispatcher
         self.clock_monitor = monitor = ClockMonitor(clock, self._on_clock_jump)
-        self.membership = Membership(clock, writer, executor, self.lease, monitor, host)
+        self.membership = Membership(
+            clock, writer, executor, self.lease, monitor, host, self._introduce
+        )
         self.claimer = Claimer(clock, writer, executor, self.membership, monitor, host is not None)
-        self.pruner = Pruner(clock, writer, limits.ledger_size)
+        self.pruner = Pruner(clock, writer, self.tasks, limits.ledger_size)
         self.overdue_check = OverdueCheck(clock, writer, self.tasks)
+        self.dropped_tasks: list[str] = []
+        """Those that the last worker had added as it ran, and that the newest lacks."""
+        self.on_alerts_stored: Callable[[], object] = lambda: None
+        self._added_later: set[str] = set()
+        self._unscheduled: set[tuple[str, str]] = set()  # until the ledger knows
         self._downtime = NO_DAEMON
         self._pending_at_start: set[str] = set()  # `at_start` tasks that wait for the ledger
 
@@ -86,14 +94,19 @@ class Scheduler:
             self.scheduling = True
             if self.writer.offline is not None:
                 self.writer.offline.inherit()
-        for name in self.specs.keys() - {spec.name for spec in specs}:
+            self.membership.recover_for(self.tasks)
+        gone = self.specs.keys() - {spec.name for spec in specs}
+        self.dropped_tasks, self._added_later = sorted(gone & self._added_later), set()
+        for name in gone:
             self.remove(name)
         self.specs.clear()
         self.executor.isolated.use_worker(worker)
         self.add(specs, run_at_start)
         if first:
             self.writer.register([], self._on_started)
+        self._withdraw_tasks()
         self.dispatcher.use(worker)
+        self.executor.on_reload()
 
     def add(self, specs: Sequence[TaskSpec], run_at_start: bool = True) -> None:
         """Put tasks in force, replacing those of the same names."""
@@ -110,7 +123,14 @@ class Scheduler:
             self.specs[spec.name] = spec
             if enabled and self.scheduling:
                 self.executor.isolated.expect(spec)
-        self.writer.register(new, partial(self._schedule, new, None, run_at_start))
+        self._register(new, None, run_at_start)
+
+    def unschedule(self, name: str) -> None:
+        """Unlike a task that is merely gone from the code, it misses no slot until it is back."""
+        if (task := self.tasks.get(name)) is not None and self.scheduling:
+            self._unscheduled.add((name, task.scope))
+            self.writer.submit(self._unregister_in_txn, self._unscheduled.difference_update)
+        self.remove(name)
 
     def remove(self, name: str) -> None:
         self.specs.pop(name, None)
@@ -144,9 +164,10 @@ class Scheduler:
             case messages.Unfit():
                 self.dispatcher.on_unfit(worker, message)
             case messages.AddTasks() if worker is self.dispatcher.current:
+                self._added_later.update(spec.name for spec in message.tasks)
                 self.add(message.tasks)
             case messages.RemoveTask() if worker is self.dispatcher.current:
-                self.remove(message.name)
+                self.unschedule(message.name)
 
     def drain(self) -> None:
         """Claim no more slots."""
@@ -160,11 +181,11 @@ class Scheduler:
             self.overdue_check.stop()
             self.writer.submit(partial(nodes.set_role, role="retiring"))
 
-    def cancel_runs(self, reason: str, waiting_past: float | None = None) -> None:
+    def interrupt_runs(self, reason: str, waiting_past: float | None = None) -> None:
         """All of them, or only those that would do nothing but wait until that moment."""
         for run in list(self.executor.runs):
             if waiting_past is None or run.waits_until > waiting_past:
-                self.executor.cancel(run, reason)
+                self.executor.interrupt(run, reason)
 
     def close(self) -> None:
         self.drain()
@@ -180,6 +201,8 @@ class Scheduler:
         for kind, task, reason, record in result.health_changes:
             run = record if isinstance(record, Run) else None
             self.events.emit(Event(f"task_{kind}", task, reason, run))
+        if result.has_alerts:
+            self.on_alerts_stored()
         if result.pauses and self.dispatcher.current is not None:  # they are admitted anew
             self.dispatcher.recall_unstarted(self.dispatcher.current)
 
@@ -190,25 +213,56 @@ class Scheduler:
     def on_online(self) -> None:
         self.events.emit(Event("ledger_up"))
         self._register_again(_OUTAGE)
+        self._withdraw_tasks()
 
     def _new_task(self, spec: TaskSpec, now: int, claimed_through: int) -> TaskState:
         """Its cursor is where it begins if the ledger does not know its schedule."""
         cursor = first_seen = max(now, claimed_through)
         once_a_boot = isinstance(spec.trigger, AtStart) and spec.trigger.boot
-        if spec.timing.frequency.once is not None:
-            cursor = max(now - int(spec.policy.catch_up * 1000) - 1, claimed_through)
+        if spec.timing.frequency.once is not None:  # it is caught up, or recorded as missed
+            cursor = max(min(now, (spec.trigger.after(0) or now) - 1), claimed_through)
         elif once_a_boot:
             cursor = 0
         per_host = self.writer.db.shared and (spec.policy.on_every_server or once_a_boot)
         scope = self.writer.me.host if per_host else ""
         if not self.scheduling:
             return TaskState(spec, scope, "", 0, first_seen)
-        return TaskState(spec, scope, spec.fingerprint, cursor, first_seen)
+        task = TaskState(spec, scope, spec.fingerprint, cursor, first_seen)
+        task.granted_through = claimed_through if self.writer.is_local(task) else 0
+        return task
+
+    def _register(self, tasks: list[TaskState], why: MissReason | None, run_at_start: bool) -> None:
+        """The poll is in the same write, so runs that it adopts get their locks before any slot."""
+        self.writer.register(tasks, partial(self._schedule, tasks, why, run_at_start))
+        self.membership.poll()
+
+    def _introduce(self, names: list[str]) -> None:
+        """The hosts with a later schedule for these tasks are gone."""
+        tasks = [self.tasks[name] for name in names if name in self.tasks]
+        for task in tasks:
+            self.claimer.remove(task)
+            task.cursor = int(self.clock.wall())
+        self._register(tasks, None, False)
+
+    def _withdraw_tasks(self) -> None:
+        """Tell the ledger which tasks this host no longer has."""
+        if self.scheduling and self.writer.db.shared:
+            kept = {(name, task.scope) for name, task in self.tasks.items()}
+            self.writer.submit(partial(self._keep_only_in_txn, kept))
+        if self._unscheduled:
+            self.writer.submit(self._unregister_in_txn, self._unscheduled.difference_update)
+
+    def _keep_only_in_txn(self, kept: set[tuple[str, str]], tx: WriteTransaction) -> None:
+        definitions.keep_only(tx, kept | {(task.spec.name, task.scope) for task in tx.new_keys})
+
+    def _unregister_in_txn(self, tx: WriteTransaction) -> list[tuple[str, str]]:
+        names = list(self._unscheduled)
+        registration.unregister(tx, [one for one in names if one[0] not in self.tasks])
+        return names
 
     def _on_started(self) -> None:
         self._downtime = NO_DAEMON
         if self.scheduling:
-            self.membership.recover_for(self.tasks)
             self.pruner.start()
 
     def _schedule(self, tasks: list[TaskState], why: MissReason | None, run_at_start: bool) -> None:
@@ -242,7 +296,7 @@ class Scheduler:
             for task in tasks:
                 task.cursor = max(task.cursor, self.claimer.claimed_through(task))
                 self.claimer.remove(task)
-            self.writer.register(tasks, partial(self._schedule, tasks, why, False))
+            self._register(tasks, why, False)
 
     def _on_clock_jump(self, ms: float) -> None:
         if abs(ms) > _REWIND_MS:
@@ -259,7 +313,8 @@ def _same_slots(old: TaskSpec, new: TaskSpec) -> bool:
 
     def registered(spec: TaskSpec) -> tuple[object, ...]:
         policy = spec.policy
-        kept = policy.on_every_server, policy.keep_runs, policy.keep_days, policy.expect_success
-        return spec.fingerprint, spec.zone, spec.starts_in_worker, kept
+        stored = policy.keep_runs, policy.keep_days, policy.retries_after_cut
+        others = policy.on_every_server, policy.expect_success, spec.starts_in_worker
+        return spec.fingerprint, spec.zone, stored, others
 
     return registered(old) == registered(new) and not isinstance(new.trigger, AtStart)

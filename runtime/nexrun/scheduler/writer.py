@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 from nexrun.ledger.batch import WriteRequest, WriteResult, write
 from nexrun.ledger.database import Database, LedgerError, LedgerFormatError
-from nexrun.ledger.models import Claim, Node, Pause, RunRecord, TaskState
+from nexrun.ledger.models import Alert, Claim, Node, Pause, RunRecord, TaskState
 from nexrun.ledger.transaction import WriteTransaction
 from nexrun.scheduler.io_thread import IOThread, OnDone
 from nexrun.scheduler.offline import OfflineClaims
@@ -78,6 +78,10 @@ class LedgerWriter:
         """Why the ledger is offline."""
         self.bug: Exception | None = None
         """An error of nexrun's own in writing, after which nothing more is written."""
+        self.receivers: Sequence[str] = ()
+        """The digests of the alert URLs."""
+        self.releasing: set[int] = set()
+        """Runs that have left this node, though the ledger has yet to hear of it."""
         self._clock = clock
         self._ledger = ledger
         self._listener = listener
@@ -104,18 +108,39 @@ class LedgerWriter:
             self._next.claims += self._grant_offline(pending)
 
     def save_progress(self, record: RunRecord) -> None:
-        if self.error is None and not record.offline:
-            self._next.request.progress[record] = None
+        if not record.offline:  # otherwise it is saved once it has an id
+            self._next.request.progress[record] = record.progress()
             self._flush_within(0)
+            if record.released:
+                self.releasing.add(record.id)
+
+    def confirm_start(self, record: RunRecord, on_done: Callable[[bool], object]) -> None:
+        """Write that a run waits no longer. `on_done` is told whether its attempt may begin."""
+
+        def on_written(result: WriteResult | None) -> None:
+            if record.offline or result is not None:
+                on_done(result is None or record.offline or record.id in result.still_ours)
+            elif self.offline is not None and self.bug is None and self.is_local(record.task):
+                self.offline.note_start(int(self._clock.wall()), partial(on_done, True))
+            else:
+                on_done(False)
+
+        self.save_progress(record)
+        self._after_next(on_written)
+
+    def store_alert(self, alert: Alert) -> None:
+        self._next.request.alerts.append(alert)
+        self._flush_within(0)
 
     def finish(self, record: RunRecord) -> None:
         if record.offline:  # its pending claim keeps it, and writes the result afterwards
             assert self.offline is not None
             self.offline.count_output(record)
             return
+        self._next.request.progress.pop(record, None)
         self._next.request.results.append(record)
         # Others may be waiting for its lock; or a crash now would get it run again.
-        if record.holds_fleet_lock or record.task.spec.policy.retry:
+        if record.holds_fleet_lock or record.has_waited or record.task.spec.policy.retry:
             self._flush_within(0)
         elif self._flush_at == inf:
             self._flush_within(_GATHER_SECONDS)
@@ -127,12 +152,16 @@ class LedgerWriter:
         if self.error is None:
             record.holds_fleet_lock = True
             self._next.request.locks.append((name, record.id))
-        self._after_next(lambda result: on_done(result.lock_holders[name] if result else None))
+        self._after_next(
+            lambda result: on_done(result.lock_holders.get(name, record.id) if result else None)
+        )
 
     def submit(
         self, query: Callable[[WriteTransaction], T], on_done: Callable[[T], object] | None = None
     ) -> None:
-        """Run `query` in the next transaction. If that fails, `on_done` is not called."""
+        """Run `query` in the next transaction, once. If that fails, `on_done` is not called."""
+        if query in self._next.request.queries:
+            return
 
         def on_answer(answer: T, error: Exception | None) -> None:
             if error is None and on_done is not None:
@@ -170,7 +199,7 @@ class LedgerWriter:
         batch, self._next = self._next, Batch()
         request = batch.request
         request.claims = [pending.claim for pending in batch.claims]
-        request.pauses_version = self._pauses_version
+        request.pauses_version, request.receivers = self._pauses_version, self.receivers
         if self.offline is not None:
             self.offline.reconcile(request, self._listener.tasks.values(), self.is_local)
             if not self.db.shared:  # PostgreSQL's statements have timeouts
@@ -272,8 +301,10 @@ class LedgerWriter:
             self.pauses, self._pauses_version = result.pauses, result.pauses_version
         for task, found in zip(batch.request.register, result.registered, strict=True):
             task.key, task.cursor, task.already_run = found
+        self.releasing -= {r.id for r, state in batch.request.progress.items() if state.released}
         if self.offline is not None:
-            self.offline.on_written(any(pending.on_done is None for pending in self._next.claims))
+            unwritten = any(pending.on_done is None for pending in self._next.claims)
+            self.offline.on_written(unwritten or bool(self.error and self._next.request.progress))
         self._listener.on_written(batch.request, result, began)
         for pending, ids in zip(batch.claims, result.run_ids, strict=False):
             self._apply_ids(pending, ids)
@@ -304,6 +335,8 @@ class LedgerWriter:
             record.offline = False
             if record.finished is not None:
                 self.finish(record)
+            elif record.has_waited:
+                self.save_progress(record)
 
     def _on_slow(self, batch: Batch, more_seconds: float) -> None:
         """The timeout is two timers in a row, so that a suspend alone cannot use it up."""
@@ -353,6 +386,8 @@ class LedgerWriter:
         new.unconfirmed_ids[:0] = old.unconfirmed_ids
         new.register[:0] = old.register
         new.results[:0] = old.results
+        new.alerts[:0] = old.alerts
+        new.progress = {r: p for r, p in old.progress.items() if r.finished is None} | new.progress
         self._next.claims[:0] = claims
 
     def _fail_queries(self, batch: Batch, error: Exception) -> None:

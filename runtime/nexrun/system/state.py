@@ -39,8 +39,8 @@ def boot_id() -> str:
     return ""
 
 
-LEDGER_URL = "ledger-url"
-"""The file from which one-off commands learn which ledger the daemon uses."""
+LEDGER_URL, APP_NAME = "ledger-url", "app-name"
+"""The files from which one-off commands learn which ledger the daemon uses."""
 
 
 class StateFolder:

@@ -64,6 +64,12 @@ class Policy(NamedTuple):
     pings: tuple[str, ...] = ()
     expect_success: float | None = None
 
+    @property
+    def retries_after_cut(self) -> int:
+        """A crash or a stop is none of the exceptions that `retry(on=)` names."""
+        retry = self.retry
+        return retry.times if retry is not None and type_name(BaseException) in retry.on else 0
+
     def runs_in(self, environment: str) -> bool:
         return not self.environments or environment.lower() in self.environments
 
@@ -82,6 +88,7 @@ LAST_HOOKS = {
     "succeeded": ("on_success", "after"),
     "failed": ("on_failure", "after"),
     "timed_out": ("on_failure", "after"),
+    "interrupted": ("on_failure", "after"),
     "cancelled": ("after",),
 }
 """The kinds of hook that are called, in order, when a run that has started ends so."""

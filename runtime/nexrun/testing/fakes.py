@@ -177,10 +177,11 @@ class SimulatedWriter(LedgerWriter):
             self.flush()
 
     def finish(self, record: RunRecord) -> None:
+        self._next.request.progress.pop(record, None)
         self._next.request.results.append(record)
 
     def save_progress(self, record: RunRecord) -> None:
-        self._next.request.progress[record] = None
+        self._next.request.progress[record] = record.progress()
 
     def flush(self) -> None:
         if not self.dead:

@@ -169,7 +169,7 @@ class Simulation:
         cast(SimulatedWriter, self.scheduler.writer).dead = True
         self._joined.die()
         self.scheduler.drain()
-        self.scheduler.cancel_runs("the simulated daemon died")
+        self.scheduler.interrupt_runs("the simulated daemon died")
         timers.clear_all()
         self.clock.advance(0)
 

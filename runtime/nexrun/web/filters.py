@@ -62,7 +62,7 @@ def took(row: RunRow, now: int) -> str:
 
 
 def summary(row: RunRow, now: int) -> str:
-    facts = (row.outcome.replace("_", " "), moment(row.slot, row.zone), took(row, now))
+    facts = (row.state.replace("_", " "), moment(row.slot, row.zone), took(row, now))
     return " · ".join(filter(None, facts))
 
 
@@ -70,7 +70,7 @@ def remarks(row: RunRow) -> str:
     notes = (
         row.count > 1 and plural(row.count, "slot"),
         row.attempt > 1 and f"attempt {row.attempt}",
-        row.reason and shorten(row.reason, 300),
+        shorten(row.waiting or row.reason or "", 300),
     )
     return ": ".join(note for note in notes if note)
 

@@ -41,7 +41,11 @@ class Pages:
     def overview(self) -> str:
         task_page = self._dashboard.task_page(search := params.task_search())
         return self._page(
-            "overview.html", task_page=task_page, search=search, hosts=self._dashboard.hosts()
+            "overview.html",
+            task_page=task_page,
+            search=search,
+            hosts=self._dashboard.hosts(),
+            disagreements=self._dashboard.disagreements(),
         )
 
     def timeline(self) -> str:

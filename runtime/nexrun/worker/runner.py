@@ -236,7 +236,9 @@ class Runner:
                 result = Result("skipped", reason)
             else:
                 if not run.started:
-                    self._begin(run)
+                    self._note_start(run)
+                    for hook in task.hooks.before:
+                        self.call_hook(run, hook)
                 if action == "before":
                     return False
                 attempted, run.error = True, None
@@ -251,8 +253,13 @@ class Runner:
                 clear_frames(error)
             if result is SUCCEEDED and not run.started:
                 result = Result("skipped", "a filter called sys.exit()")
+            if result.outcome in ("failed", "timed_out") and not run.started:
+                self._note_start(run)  # a filter's failure is one like any other
+            # Only the scheduler knows whether a cancelled run was killed, or cut by a stop.
             failed = attempted and result.outcome in ("failed", "timed_out")
-            if failed and (task.policy.retry or task.hooks.on_failure or task.hooks.after):
+            if (failed or result.outcome == "cancelled") and (
+                task.policy.retry or task.hooks.on_failure or task.hooks.after
+            ):
                 return False
         self._call_last_hooks(run, result)
         return True
@@ -276,12 +283,10 @@ class Runner:
                 return f"{'when' if wanted else 'skip'}({name_of(hook.fn)}) returned {not wanted}"
         return None
 
-    def _begin(self, run: WorkerRun) -> None:
+    def _note_start(self, run: WorkerRun) -> None:
         run.started, self._page.started[run.ticket] = True, self.clock.monotonic()
         if run.task.policy.pings or self._app.event_hooks:
             self._send(Started(run.ticket))
-        for hook in run.task.hooks.before:
-            self.call_hook(run, hook)
 
     def _call_last_hooks(self, run: WorkerRun, result: Result) -> None:
         run.result, run.outcome, run.reason = result, result.outcome, result.reason

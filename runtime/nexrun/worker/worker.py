@@ -161,7 +161,7 @@ class Worker:
 
 
 def settings_of(app: Registry) -> AppSettings:
-    return AppSettings(app.limits, app.timezone, app.alerts, app.heartbeat)
+    return AppSettings(app.limits, app.timezone, app.alerts, app.heartbeat, app.name)
 
 
 def drop_timers() -> None:

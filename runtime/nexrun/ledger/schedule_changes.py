@@ -1,0 +1,77 @@
+"""When a task's schedule has changed: the slots since its cursor that both schedules have.
+
+Those are caught up or missed, as if nothing had changed. The new schedule's other slots were never
+due. To tell them apart, the ledger keeps each schedule that is in force.
+"""
+
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+
+from nexrun.ledger import claims, waits
+from nexrun.ledger.database import Database
+from nexrun.ledger.models import NO_DAEMON, Span, TaskState
+from nexrun.ledger.spans import within, without
+from nexrun.ledger.transaction import WriteTransaction
+from nexrun.triggers.fingerprint import from_json, to_json
+from nexrun.triggers.trigger import Trigger
+
+_MAX_STEPS = 2000
+
+
+def remember(db: Database, tasks: Iterable[TaskState]) -> None:
+    triggers = {task.fingerprint: task.spec.trigger for task in tasks if task.fingerprint}
+    sql = "SELECT fingerprint FROM v WHERE NOT EXISTS "
+    sql += "(SELECT 1 FROM schedules s WHERE s.fingerprint = v.fingerprint)"
+    new = db.execute_with_rows("fingerprint", sql, [(one,) for one in triggers])
+    rows = [(one, to_json(triggers[one])) for (one,) in new]
+    db.execute_with_rows("fingerprint content", "INSERT INTO schedules SELECT * FROM v", rows)
+
+
+def forget_unused(db: Database) -> None:
+    db.query("DELETE FROM schedules WHERE fingerprint NOT IN (SELECT fingerprint FROM tasks)")
+
+
+def account_for(
+    tx: WriteTransaction, task: TaskState, key: int, old: str, gap: Span, ran: Sequence[Span]
+) -> None:
+    """Those that may still run become released runs, to which their adopter applies the window."""
+    spec, unrecorded = task.spec, claims.unrecorded_for(tx, task)
+    if spec.trigger.latest(*gap) is None:
+        return
+    content = tx.db.value("SELECT content FROM schedules WHERE fingerprint = ?", old)
+    if content is None or (before := from_json(content, old)) is None:
+        return
+    spans = [part for span in _shared(before, spec.trigger, *gap) for part in without(span, ran)]
+    oldest = max(
+        tx.now - int(spec.policy.catch_up * 1000) - 1000, unrecorded[1] if unrecorded else 0
+    )
+    due: list[int] = []
+    for after, through in spans if spec.policy.catch_up_every else spans[-1:]:
+        if spec.policy.catch_up_every:
+            due += spec.trigger.slots(max(after, oldest), through)
+        elif (latest := spec.trigger.latest(max(after, oldest), through)) is not None:
+            due.append(latest)
+    due = due[-_MAX_STEPS:]
+    lost = [part for span in spans for part in without(span, [(due[0] - 1, gap[1])] if due else [])]
+    claims.record_gaps(tx, task, key, lost, NO_DAEMON)
+    ids = claims.open_runs(tx, key, due)
+    waits.release_unstarted(tx.db, ids, NO_DAEMON.text, 0)
+
+
+@lru_cache(maxsize=256)
+def _shared(old: Trigger, new: Trigger, after: int, through: int) -> list[Span]:
+    """Spans in which each slot of the new schedule is one of the old.
+
+    After very many steps, both are so frequent that the rest is taken to be shared.
+    """
+    spans: list[Span] = []
+    for _ in range(_MAX_STEPS):
+        if (slot := new.after(after)) is None or slot > through:
+            return spans
+        if (theirs := old.after(slot - 1)) is None:
+            return spans
+        if theirs == slot:
+            joins = bool(spans) and within(spans[-1:], after)
+            spans[len(spans) - joins :] = [(spans[-1][0] if joins else slot - 1, slot)]
+        after = slot if theirs == slot else theirs - 1
+    return [*spans, (after, through)] if after < through else spans

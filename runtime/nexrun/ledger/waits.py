@@ -1,0 +1,199 @@
+"""Runs that wait, and runs whose daemon is gone. docs/architecture.md has the states.
+
+A row in `waits` is a promise that the run's next attempt has not begun: its daemon must delete the
+row before it begins one. So whatever becomes of that daemon, another can go on with the run.
+A *released* run belongs to no daemon, until one that has its task *adopts* it.
+"""
+
+import json
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
+
+from nexrun.ledger import definitions, locks
+from nexrun.ledger.database import Database
+from nexrun.ledger.models import NOBODY, Progress, RunRecord, Span, TaskState, past_attempt
+from nexrun.ledger.transaction import WriteTransaction
+from nexrun.text import storable
+from nexrun.triggers.zones import DAY
+
+TASK_GONE = "its task is no longer defined"
+_MAX_ADOPTED = 2000  # at a time
+
+_PROGRESS = """
+    UPDATE runs SET attempt = v.attempt,
+        started = CASE WHEN v.waits = 1 THEN v.started ELSE coalesce(v.started, runs.started, ?) END
+    FROM v WHERE runs.id = v.id AND daemon = ? AND outcome = 'running' RETURNING runs.id"""
+_WAIT = """
+    INSERT INTO waits (run, reason, due) SELECT * FROM v WHERE true
+    ON CONFLICT (run) DO UPDATE SET reason = excluded.reason, due = excluded.due"""
+_OF_NODE = """
+    SELECT runs.id, task, slot, attempt, started, retries, scope, waits.run IS NOT NULL
+    FROM runs CROSS JOIN tasks LEFT JOIN waits ON waits.run = runs.id
+    WHERE outcome = 'running' AND tasks.id = task AND daemon = ?
+    AND runs.id + 0 > ? AND runs.id + 0 <= ?"""
+_RELEASED = """
+    SELECT runs.id, task, name, scope, slot, kind, attempt, started, waits.reason, due, released
+    FROM waits CROSS JOIN runs CROSS JOIN tasks
+    WHERE released IS NOT NULL AND runs.id = run AND tasks.id = task ORDER BY run"""
+_CUT = """
+    INSERT INTO details SELECT run, 0, attempts, '', '' FROM v WHERE true
+    ON CONFLICT (run) DO UPDATE SET attempts = excluded.attempts, traceback = ''"""
+
+
+class Adopted(NamedTuple):
+    record: RunRecord
+    kind: int
+    released: int
+    output: str
+
+
+def save(tx: WriteTransaction, progress: Mapping[RunRecord, Progress]) -> set[int]:
+    """Write how far these runs have got. Returns those that this node still had."""
+    db = tx.db
+    rows = [(r.id, r.started, p.attempt, int(p.waiting is not None)) for r, p in progress.items()]
+    found = db.execute_with_rows("id started attempt waits", _PROGRESS, rows, tx.now, tx.me.id)
+    ours = {id for (id,) in found}
+    states = [(record, state) for record, state in progress.items() if record.id in ours]
+    waiting = [(r.id, storable(p.waiting), p.due) for r, p in states if p.waiting is not None]
+    db.execute_with_rows("run reason due", _WAIT, waiting)
+    forget(db, [r.id for r, p in states if p.waiting is None and r.has_waited])
+    if not db.shared:  # so that they hold against `schedule:run` while there is no daemon
+        locks.keep(tx, [(name, r.id) for r, p in states if p.due for name in p.locks])
+    return ours
+
+
+def forget(db: Database, ids: Sequence[int]) -> None:
+    db.execute_with_rows("id", "DELETE FROM waits WHERE run IN (SELECT id FROM v)", _rows(ids))
+
+
+def release(db: Database, ids: Sequence[int], when: int) -> None:
+    """These wait already. One that has started keeps its locks."""
+    rows, among = _rows(ids), "IN (SELECT id FROM v)"
+    db.execute_with_rows("id", f"UPDATE runs SET daemon = {NOBODY} WHERE id {among}", rows)
+    db.execute_with_rows("id", f"UPDATE waits SET released = ? WHERE run {among}", rows, when)
+    db.execute_with_rows("id", f"UPDATE locks SET daemon = {NOBODY} WHERE run {among}", rows)
+    unstarted = "SELECT v.id FROM v CROSS JOIN runs WHERE runs.id = v.id AND started IS NULL"
+    db.execute_with_rows("id", f"DELETE FROM locks WHERE run IN ({unstarted})", rows)
+
+
+def release_unstarted(db: Database, ids: Sequence[int], reason: str, when: int) -> None:
+    db.execute_with_rows("run reason due", _WAIT, [(id, reason, None) for id in ids])
+    sql = "UPDATE runs SET started = NULL WHERE id IN (SELECT id FROM v)"
+    db.execute_with_rows("id", sql, _rows(ids))
+    release(db, ids, when)
+
+
+def recover(tx: WriteTransaction, node: int, reason: str, last_seen: int) -> None:
+    """Deal with the runs of a node that is gone. Each goes on elsewhere, or is a failure."""
+    waiting, early, retried, failed = [], [], [], []
+    for id, key, slot, attempt, started, retries, _, waits in tx.db.query(_OF_NODE, node, 0, 2**62):
+        if waits:
+            waiting.append(id)
+        elif started == slot > tx.now:  # it was claimed ahead
+            early.append(id)
+        elif attempt <= retries:
+            retried.append((id, past_attempt(attempt, "interrupted", reason, None, None, "")))
+        else:
+            failed.append((id, key))
+    for id, cut in retried:
+        before = json.loads(tx.db.value("SELECT attempts FROM details WHERE run = ?", id) or "[]")
+        tx.db.execute_with_rows("run attempts", _CUT, [(id, json.dumps([*before, cut]))])
+    retry = [(id, f"for attempt {cut['attempt'] + 1}", tx.now) for id, cut in retried]
+    tx.db.execute_with_rows("run reason due", _WAIT, retry)
+    release(tx.db, waiting + [id for id, _ in retried], last_seen)
+    release_unstarted(tx.db, early, "its daemon died before it could start", tx.now)
+    _fail(tx, failed, "interrupted", reason)
+
+
+def recover_unconfirmed(tx: WriteTransaction, ids: Span) -> None:
+    """This node claimed or adopted these runs, but never heard that it had."""
+    reason = "the ledger's answer to the claim was lost"
+    waiting, unstarted, unknown = [], [], []
+    for id, key, *_, scope, waits in tx.db.query(_OF_NODE, tx.me.id, *ids):
+        if waits:
+            waiting.append(id)
+        elif tx.db.shared and not scope:
+            unstarted.append(id)
+        else:  # it may have been granted offline instead
+            unknown.append((id, key))
+    release(tx.db, waiting, tx.now)
+    release_unstarted(tx.db, unstarted, reason, 0)
+    _fail(tx, unknown, "interrupted", reason)
+
+
+def distrust(tx: WriteTransaction, through: int) -> None:
+    """This host's last daemon ended offline. Until then it may have begun runs that waited."""
+    sql = f"""SELECT run, CASE WHEN due IS NULL THEN 0 ELSE 1 END
+        FROM waits CROSS JOIN runs CROSS JOIN tasks WHERE runs.id = run AND tasks.id = task
+        AND daemon NOT IN ({NOBODY}, ?) AND coalesce(due, 0) <= ? AND scope = ?"""
+    rows = tx.db.query(sql, tx.me.id, through + 1, tx.me.host if tx.db.shared else "")
+    forget(tx.db, [id for id, _ in rows])
+    sql = """UPDATE runs SET started = coalesce(started, ?), attempt = attempt + v.retry
+        FROM v WHERE runs.id = v.id"""
+    tx.db.execute_with_rows("id retry", sql, rows, tx.now)
+
+
+def adopt(
+    tx: WriteTransaction, tasks: Mapping[str, TaskState], in_memory: Collection[int]
+) -> list[Adopted]:
+    """Take the released runs of these tasks, and fail those of tasks that no host has."""
+    db, me = tx.db, tx.me
+    adopted: list[Adopted] = []
+    foreign = []
+    for id, key, name, scope, slot, kind, attempt, started, *wait, released in db.query(_RELEASED):
+        if (task := tasks.get(name)) is None or task.scope != scope:
+            # Its host may only be restarting. One for every server stays on its own.
+            grace = DAY if scope not in ("", me.host) else 60_000 if db.shared else -1
+            foreign += [(id, key)] if tx.now > released + grace else []
+        elif (task.key or task in tx.new_keys) and id not in in_memory:
+            record = RunRecord(task, slot)
+            record.id, record.attempt, record.started = id, attempt, started
+            (record.waiting, record.due), record.has_waited = wait, True
+            sql = "SELECT attempts, traceback, output FROM details WHERE run = ?"
+            attempts, record.traceback, output = next(iter(db.query(sql, id)), ("[]", "", ""))
+            record.attempts, record.holds_fleet_lock = json.loads(attempts), db.shared
+            adopted.append(Adopted(record, kind, released, output))
+            tx.taken_over.append((id - 1, id))
+            if len(adopted) == _MAX_ADOPTED:
+                break
+    rows, among = _rows([one.record.id for one in adopted]), "IN (SELECT id FROM v)"
+    db.execute_with_rows(
+        "id", f"UPDATE runs SET daemon = ?, host = ? WHERE id {among}", rows, me.id, me.host
+    )
+    db.execute_with_rows("id", f"UPDATE waits SET released = NULL WHERE run {among}", rows)
+    db.execute_with_rows("id", f"UPDATE locks SET daemon = ? WHERE run {among}", rows, me.id)
+    elsewhere = definitions.of_other_hosts(tx, {key for _, key in foreign})
+    _fail(tx, [(id, key) for id, key in foreign if key not in elsewhere], "failed", TASK_GONE)
+    return adopted
+
+
+def end(db: Database, ids: Sequence[int], outcome: str, reason: str, now: float | None) -> None:
+    """For runs that no daemon has."""
+    sql = "UPDATE runs SET outcome = ?, reason = ?, finished = ? WHERE id IN (SELECT id FROM v)"
+    db.execute_with_rows("id", sql, _rows(ids), outcome, reason, now)
+    db.execute_with_rows("id", "DELETE FROM locks WHERE run IN (SELECT id FROM v)", _rows(ids))
+    forget(db, ids)
+
+
+def reasons(db: Database) -> dict[int, str]:
+    """Why each waiting run waits."""
+    return dict(db.query_as_json("run, reason", "waits")) if db.format > 1 else {}
+
+
+def to_be_retried(db: Database) -> set[int]:
+    """The running runs that would get another attempt if their daemon were found dead."""
+    source = """runs CROSS JOIN tasks
+        WHERE outcome = 'running' AND tasks.id = task AND attempt <= retries"""
+    return {id for (id,) in db.query_as_json("runs.id", source)} if db.format > 1 else set()
+
+
+def _fail(tx: WriteTransaction, runs: Sequence[tuple[int, int]], outcome: str, reason: str) -> None:
+    finished = None if outcome == "interrupted" else tx.now
+    end(tx.db, [id for id, _ in runs], outcome, reason, finished)
+    for _, key in runs:
+        tx.lost[outcome] += 1
+        tx.report_health(key, "failing", reason)
+
+
+def _rows(ids: Sequence[int]) -> list[tuple[int]]:
+    return [(id,) for id in ids]
