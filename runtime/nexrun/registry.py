@@ -3,7 +3,6 @@
 import inspect
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
 from datetime import tzinfo
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
@@ -93,7 +92,7 @@ class Registry:
         self.start_hooks: list[Callable[[], object]] = []
         self.stop_hooks: list[Callable[[], object]] = []
         self.event_hooks: list[Callable[[Event], object]] = []
-        self.run_wrappers: list[Callable[[Run], AbstractContextManager[object]]] = []
+        self.run_wrappers: list[Callable[[Run], Iterator[object]]] = []
         self.sink: TaskSink | None = None
         self._declared: set[str] = set()
 
@@ -162,7 +161,7 @@ class Registry:
                 "@app.around_run takes a plain def with one parameter, the run, "
                 "and a yield where the attempt is to happen"
             )
-        self.run_wrappers.append(contextmanager(fn))
+        self.run_wrappers.append(fn)
         return fn
 
     def late_variables(self) -> list[str]:

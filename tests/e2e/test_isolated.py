@@ -2,6 +2,8 @@
 
 import shutil
 import socket
+import subprocess
+import sys
 from datetime import datetime
 
 import psutil
@@ -58,9 +60,14 @@ def test_an_app_that_patches_itself_keeps_cooperative_isolated_runs(site, preloa
             note("slept")
             time.sleep(600)
 
-        app.schedule(lambda s: s.call(job).at_start().isolated(preload={preload}).timeout(2))
+        @app.schedule
+        def tasks(s):
+            s.call(job).at_start().isolated(preload={preload}).timeout(2)
+            s.call(int).at_start().isolated(preload={preload})
     """)
-    done = site.serve().finished("job")
+    daemon = site.serve()
+    done = daemon.finished("job")
+    assert daemon.finished("int")["outcome"] == "succeeded" and "of 2s" in done["exception"]
     assert done["outcome"] == "timed_out" and "in job" in done["exception"]
     assert site.notes() == ["spawned", "slept"]
 
@@ -83,6 +90,46 @@ def test_the_process_has_loaded_before_its_slot_and_serves_one_run(site, preload
     pids = [line.split()[0] for line in site.notes()]
     assert len(set(pids)) == len(pids) and all(map(is_gone, pids))
     assert ("imported" in site.json("schedule:logs", "job")["output"]) != preload
+
+
+@BOTH
+def test_a_failure_counts_even_if_the_job_is_careless_with_the_channel(site, preload):
+    site.write(f"""
+        import logging, threading
+
+        def chatter():
+            while True: logging.warning("again")
+
+        def chatty():
+            threading.Thread(target=chatter, daemon=True).start()
+            time.sleep(0.02)
+            raise KeyError
+
+        @app.schedule
+        def tasks(s):
+            with s.group().at_start().isolated(preload={preload}):
+                s.call(chatty), s.call(lambda: os.closerange(3, 256) or 1 / 0).name("closes")
+    """)
+    daemon = site.serve()
+    assert daemon.finished("chatty")["reason"] == "KeyError"
+    assert daemon.finished("closes")["outcome"] == "failed"
+
+
+def test_an_embedded_apps_isolated_runs_are_wrapped_too(site):
+    (site.folder / "jobs.py").write_text(
+        "def wrapper(run):\n    open('notes', 'a').write(run.task + '\\n')\n    yield"
+    )
+    site.write("""
+        import gevent.monkey, jobs
+        gevent.monkey.patch_all()
+        app.around_run(jobs.wrapper)
+        app.schedule(lambda s: s.call(int).name("job").at_start().isolated())
+        app.start(), wait_until_told("notes"), app.stop()
+    """)
+    subprocess.run(
+        [sys.executable, "app.py"], cwd=site.folder, env=site.env, timeout=60, check=True
+    )
+    assert site.notes() == ["job"]
 
 
 def test_a_slot_that_is_skipped_leaves_its_process_to_a_later_one(site):
@@ -160,12 +207,14 @@ def test_forked_children_have_their_own_random_numbers_unless_the_app_gave_a_see
         import numpy, random, tempfile
         own = [random, random.Random(), numpy.random, numpy.random.default_rng()]
         own.append(numpy.random.RandomState())
-        seeded = [random.Random(1), numpy.random.default_rng(1)]
+        seeded = [random.Random(1), numpy.random.default_rng(2**127 + 1)]
+        source = open(__file__)
         folder = tempfile.TemporaryDirectory(dir=".")
         app.cache.set("used while loading", 1)
 
         def job():
             assert os.path.isdir(folder.name) and app.cache.get("used while loading")
+            assert source.read().startswith("import os")
             note(" ".join(str(generator.random()) for generator in own + seeded))
 
         app.schedule(lambda s: s.call(job).every("50ms").isolated(preload=True))

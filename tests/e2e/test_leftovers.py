@@ -111,6 +111,13 @@ def test_processes_of_a_cut_attempt_are_killed_and_no_others(site):
             with ProcessPoolExecutor(1) as executor:
                 executor.submit(sleeper).result()
 
+        def unclosed_pool():
+            multiprocessing.Pool(2).apply(sleeper)
+
+        def cleans_up():
+            try: subprocess.run(LINE, shell=True)
+            finally: note(subprocess.run(["sleep", "0.1"]).returncode, "clean-up")
+
         async def awaited():
             await (await asyncio.create_subprocess_shell(LINE)).wait()
 
@@ -121,19 +128,31 @@ def test_processes_of_a_cut_attempt_are_killed_and_no_others(site):
                 s.call(subprocess.run, f"{LINE} | cat", shell=True).name("pipe")
                 s.call(lambda: (os.system(f"setsid {LINE} &"), time.sleep(600))).name("detached")
                 s.call(process, "fork").name("fork"), s.call(process, "spawn").name("spawn")
-                s.call(pool), s.call(awaited)
+                s.call(pool), s.call(awaited), s.call(unclosed_pool), s.call(cleans_up)
     """)
     daemon = site.serve()
-    pids, (other,) = site.wait_for_notes(6), site.wait_for_notes(1, "others")
-    for task in ("pipe", "detached", "fork", "spawn", "pool", "awaited"):
+    pids, (other,) = site.wait_for_notes(8), site.wait_for_notes(1, "others")
+    for task in (
+        "pipe",
+        "detached",
+        "fork",
+        "spawn",
+        "pool",
+        "awaited",
+        "unclosed_pool",
+        "cleans_up",
+    ):
         site.run("schedule:kill", task)
         assert daemon.finished(task)["outcome"] == "cancelled"
     wait_for(lambda: all(map(is_gone, pids)))
-    assert not is_gone(other) and not daemon.log("replaced")
+    assert not is_gone(other) and not daemon.log("replaced") and site.notes("clean-up") == ["0"]
+    helpers = psutil.Process(daemon.worker).children()
+    assert all("resource_tracker" in " ".join(one.cmdline()) for one in helpers)
+    assert daemon.stop() == 0 and not daemon.log("the worker is killed")
 
 
 OVERLAP = """
-import asyncio, threading
+import asyncio, multiprocessing.pool, threading
 from concurrent.futures import ThreadPoolExecutor
 shared = ThreadPoolExecutor(2)
 
@@ -145,6 +164,8 @@ def work(seconds=600):
 async def to_thread(): await asyncio.to_thread(work)
 def shared_pool(): shared.submit(work).result()
 def thread(): threading.Thread(target=work, args=[0.4], daemon=True).start(), time.sleep(600)
+def joined(): (one := threading.Thread(target=work, args=[0.4])).start(), one.join()
+def dummy_pool(): multiprocessing.pool.ThreadPool(1).map(work, [0.4] * 9, chunksize=1)
 
 def own_pool():
     with ThreadPoolExecutor(1) as pool:
@@ -152,7 +173,9 @@ def own_pool():
 """
 
 
-@pytest.mark.parametrize("job", ["to_thread", "shared_pool", "own_pool", "thread"])
+@pytest.mark.parametrize(
+    "job", ["to_thread", "shared_pool", "own_pool", "thread", "joined", "dummy_pool"]
+)
 def test_work_in_threads_does_not_outlive_its_runs_locks(site, job):
     site.write(f"""{OVERLAP}
 app.schedule(lambda s: s.call({job}).every("50ms").timeout("100ms").without_overlapping())
@@ -194,6 +217,19 @@ def test_a_thread_that_never_ends_keeps_the_locks_until_its_worker_is_replaced(s
     assert daemon.finished("job")["outcome"] == "timed_out" and is_gone(first)
     assert site.wait_for_notes(1, "next")[0] == str(daemon.worker)
     assert site.notes("hooks") == ["timed_out"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("daemon", [True, False])
+def test_a_hook_that_leaves_a_thread_does_not_get_its_job_run_again(site, daemon):
+    site.write("""
+        import threading
+        hook = lambda: (threading.Thread(target=time.sleep, args=[600]).start(), time.sleep(600))
+        app.schedule(lambda s: s.call(note, 1).name("job").yearly().timeout(1).retry(1).after(hook))
+    """)
+    daemon and site.serve()
+    site.run("schedule:run", "job")
+    assert site.notes() == ["1"]
 
 
 @pytest.mark.slow

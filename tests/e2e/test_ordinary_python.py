@@ -79,7 +79,8 @@ def test_work_in_a_shared_executor_belongs_to_the_run_that_submitted_it(site):
         pool = ThreadPoolExecutor(1)
 
         def job(wait):
-            pool.submit(lambda: print("for", current_run().task)).result()
+            os.chdir("/" if wait else "/usr")
+            pool.submit(lambda: print("for", current_run().task, os.getcwd())).result()
             wait and wait_until_told()
 
         @app.schedule
@@ -89,7 +90,7 @@ def test_work_in_a_shared_executor_belongs_to_the_run_that_submitted_it(site):
     """)
     daemon = site.serve()
     daemon.wait_for_log("for first", task="first")
-    assert site.run("schedule:run", "second").stdout == "for second\n"
+    assert site.run("schedule:run", "second").stdout == "for second /usr\n"
 
 
 @pytest.mark.parametrize("kind", ["def", "async def"])
@@ -156,6 +157,22 @@ def test_the_apps_log_handlers_miss_nothing_and_the_console_has_it_once(site, wh
         "task 'job' failed: KeyError('third')",
         "timer failed: ZeroDivisionError('division by zero')",
     ]
+
+
+@pytest.mark.parametrize("where", ["", ".isolated()"])
+@pytest.mark.parametrize("force", [False, True])
+def test_a_job_may_set_up_logging_itself(site, where, force):
+    site.write(f"""
+        import logging
+
+        def main():
+            logging.basicConfig(filename="job.log", format="%(message)s", force={force})
+            logging.warning("hello")
+
+        app.schedule(lambda s: s.call(main).yearly(){where})
+    """)
+    assert "[warning] hello" in site.run("schedule:run", "main").stderr
+    assert site.notes("job.log") == ["hello"]
 
 
 def test_a_coroutine_that_blocks_the_others_is_a_hold(site, listen):

@@ -1,9 +1,10 @@
 """`nexrun schedule:run`."""
 
+import os
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, NoReturn
 
 import click
 
@@ -32,7 +33,7 @@ def run(
 ) -> None:
     """Run a task now, show its output, and exit with its result."""
     started: list[str] = []
-    screen = Screen()
+    screen, leave = Screen(), sys.exit
 
     def take(stream: str, text: str) -> None:
         if stream == "started":
@@ -46,7 +47,8 @@ def run(
         result = ask(context.state, "run", timeout=None, take=take, task=task, when=when)
     except NotRunning as error:
         echo_err(f"Note: {error}. The task runs in this process.")
-        result = _run_here(context, crontabs, take, task, when)
+        result, threads_left = _run_here(context, crontabs, take, task, when)
+        leave = _exit_at_once if threads_left else leave
     except KeyboardInterrupt:
         for id in started:
             echo_err(f"\nRun {id} goes on in the daemon; end it with: nexrun schedule:kill {id}")
@@ -70,7 +72,12 @@ def run(
         took = "" if result["seconds"] is None else f" in {format_duration(result['seconds'])}"
         reason = f": {result['reason']}" if result["reason"] else ""
         echo_err(f"Run {result['id']} of {result['task']} {result['outcome']}{took}{reason}")
-    sys.exit(result["exit_code"])
+    leave(result["exit_code"])
+
+
+def _exit_at_once(code: Any = None, /) -> NoReturn:
+    sys.stdout.flush()
+    os._exit(code)
 
 
 def _is_in_code(context: CliContext, crontabs: list[tuple[str, bool]], task: str) -> bool:
@@ -88,8 +95,11 @@ def _run_here(
     take: Callable[[str, str], None],
     task: str,
     when: str | None,
-) -> Any:
-    """Under a scheduler of its own that claims no slot, so that locks and history still hold."""
+) -> tuple[Any, bool]:
+    """Under a scheduler of its own that claims no slot, so that locks and history still hold.
+
+    Also returns whether the run was cut and has left threads, which only an exit can end.
+    """
     from nexrun.system.patching import patch
 
     patch()
@@ -115,10 +125,13 @@ def _run_here(
     ours, theirs = socket.socketpair()
     with theirs:
         scheduler = ChildScheduler(app, request, [theirs.fileno()])
+    runner = scheduler.worker.runner
+    runner.exits_after_run = True
     scheduler.start(lambda: [chosen], call_start_hooks=False)
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: scheduler.request_stop(0, "its command was interrupted"))
     try:
-        return exchange(ours, state, {"op": "run", "task": chosen.name, "when": when}, None, take)
+        asked = {"op": "run", "task": chosen.name, "when": when}
+        return exchange(ours, state, asked, None, take), runner.threads_left
     finally:
         scheduler.stop(0, call_stop_hooks=False)

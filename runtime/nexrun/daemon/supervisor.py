@@ -145,7 +145,7 @@ class Supervisor:
     def _exit_if_idle(self, worker: WorkerProcess) -> None:
         """A cut run whose threads go on does not count: the exit is what ends them."""
         runs = [run for run in worker.runs.values() if run]
-        busy = worker.has_commands or any(run.cut_result is None for run in runs)
+        busy = worker.has_commands or any(run.reply_at_exit is None for run in runs)
         if (worker.retired or (runs and self._scheduler.draining)) and not (worker.exiting or busy):
             worker.exiting = True
             worker.link.send(Exit())

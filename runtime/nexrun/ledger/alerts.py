@@ -13,16 +13,15 @@ from nexrun.triggers.zones import DAY, to_datetime
 
 MAX_AGE_MS = DAY
 # More than this at once, as after downtime, become one message.
-_MAX_SENT_SINGLY, _MAX_LISTED = 10, 50
+_MAX_SENT_SINGLY, _MAX_IN_ONE_MESSAGE = 10, 5000
 _PAUSES_SECONDS = (1, 5, 15, 30, 60, 120)
 _OTHER_NODE_SECONDS = 5.0
 
 
 class Parcel(NamedTuple):
-    """What one message is to tell: `count` alerts through that id, of which these are the first."""
+    """What one message is to tell. The host and the time are those of the first alert."""
 
     alerts: list[Alert]
-    count: int  # type: ignore[assignment]
     last_id: int
     host: str
     created: int
@@ -59,20 +58,18 @@ def take(tx: WriteTransaction, receiver: str, at_once: bool) -> Parcel | float |
     """The next message; or the seconds until there may be one; or None if nothing is stored."""
     db, me = tx.db, tx.me.id
     sql = "SELECT id, content, host, created, daemon, due FROM alerts WHERE receiver = ?"
-    if not (rows := db.query(f"{sql} ORDER BY receiver, id LIMIT {_MAX_LISTED}", receiver)):
+    sql += " ORDER BY receiver, id LIMIT ?"
+    if not (rows := db.query(sql, receiver, _MAX_SENT_SINGLY + 1)):
         return None
-    last_id, _, host, created, daemon, due = rows[0]
+    _, _, host, created, daemon, due = rows[0]
     if daemon not in (NOBODY, me):
         return _OTHER_NODE_SECONDS
     if 0 < (left := (due - tx.now) / 1000) <= _PAUSES_SECONDS[-1] and not at_once:
         return float(left)
-    count = 1
-    if len(rows) > _MAX_SENT_SINGLY:
-        [(count, last_id)] = db.query(
-            "SELECT count(*), max(id) FROM alerts WHERE receiver = ?", receiver
-        )
+    rows = db.query(sql, receiver, _MAX_IN_ONE_MESSAGE) if rows[_MAX_SENT_SINGLY:] else rows[:1]
+    last_id = rows[-1][0]
     db.query("UPDATE alerts SET daemon = ? WHERE receiver = ? AND id <= ?", me, receiver, last_id)
-    return Parcel([_parse(row[1]) for row in rows[:count]], count, last_id, host, created)
+    return Parcel([_parse(row[1]) for row in rows], last_id, host, created)
 
 
 def settle(tx: WriteTransaction, receiver: str, last_id: int, delivered: bool) -> None:

@@ -17,7 +17,7 @@ _TITLES = {
     "worker_held": "{} holds the worker",
     "worker_failed": "the worker has failed",
 }
-_LATE_SECONDS = 60
+_LATE_SECONDS, _MAX_LISTED = 60, 50
 
 
 class Message(NamedTuple):
@@ -29,10 +29,14 @@ class Message(NamedTuple):
 def message_for(parcel: Parcel, now: float, hold: str | None) -> Message:
     first = parcel.alerts[0]
     title, lines = _title(first), _lines(first, now)
-    if parcel.count > 1:
-        title, lines = plural(parcel.count, "alert"), list(map(_summary, parcel.alerts))
-        if parcel.count > len(parcel.alerts):
-            lines.append("... and more: see nexrun status")
+    if len(parcel.alerts) > 1:
+        latest: dict[str, Alert] = {}  # of each title, in the order in which they last came
+        for alert in parcel.alerts:
+            latest.pop(_title(alert), None)
+            latest[_title(alert)] = alert
+        title, lines = plural(len(parcel.alerts), "alert"), list(map(_summary, latest.values()))
+        if len(lines) > _MAX_LISTED:
+            lines[_MAX_LISTED:] = ["... and more: see nexrun status"]
     if (age := (now - parcel.created) / 1000) > _LATE_SECONDS:
         lines.append(f"This could not be delivered for {format_duration(round(age))}.")
     elif hold and first.kind != "worker_held":

@@ -93,7 +93,7 @@ class Alerts:
 
     def _send(self, alert: Alert) -> None:
         if alert.kind == "ledger_down":
-            parcel = Parcel([alert], 1, 0, self._writer.me.host, int(self._clock.wall()))
+            parcel = Parcel([alert], 0, self._writer.me.host, int(self._clock.wall()))
             for digest in self._writer.receivers:
                 self._senders[digest].send_unstored(parcel)
         elif self._writer.receivers:

@@ -95,6 +95,8 @@ class DaemonAPI:
     def task_warnings(self) -> list[str]:
         """After a start or a reload."""
         warnings = []
+        if error := self.scheduler.executor.isolated.preload_error:
+            warnings.append(f"runs with preload=True will fail: {error}")
         if dropped := self.scheduler.dropped_tasks:
             names = shorten(join_words(map(quoted, dropped[:20])), 500)
             warnings.append(

@@ -2,6 +2,7 @@
 
 import os
 import socket
+import time
 from _socket import socket as RawSocket
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -29,7 +30,7 @@ class Connection:
         self._socket.setblocking(True)
         self._received = bytearray()
         self._unsent: deque[bytes] = deque()
-        self._sending = False
+        self._sending, self._sent = False, 0
         self._watchers: list[Any] = []
         self.closed = False
         _open.add(self)
@@ -43,7 +44,13 @@ class Connection:
                 with suppress(OSError):
                     self._socket.sendall(self._unsent.popleft(), socket.MSG_NOSIGNAL)
             finally:
-                self._sending = False
+                self._sending, self._sent = False, self._sent + 1
+
+    def flush(self) -> None:
+        """Before an exit: `send` leaves its message to any thread that is sending already."""
+        wanted = self._sent + len(self._unsent) + self._sending
+        while self._sent < wanted and (self._unsent or self._sending):
+            time.sleep(0.001)
 
     def receive(self) -> Message:
         """Block until the next message. Raises EOFError at the end."""

@@ -278,9 +278,8 @@ class Unfit(NamedTuple):
     """Code that could not be ended is left in this worker, which should be replaced."""
 
     reason: str
-    ticket: int = 0
-    """A cut run that waits for its threads. If they end only with the worker, it has `result`."""
-    result: Result | None = None
+    reply: StepDone | None = None
+    """For a cut run that waits for its threads, in case they end only with the worker."""
 
 
 class Waiting(NamedTuple):

@@ -146,8 +146,8 @@ class Dispatcher:
 
     def on_unfit(self, worker: WorkerHandle, message: Unfit) -> None:
         worker.unfit = message.reason
-        if (run := worker.runs.get(message.ticket)) is not None:
-            run.cut_result = message.result
+        if message.reply and (run := worker.runs.get(message.reply.ticket)) is not None:
+            run.reply_at_exit = message.reply
 
     def on_death(self, worker: WorkerHandle, result_for: Callable[[Run], Result]) -> None:
         """Only runs in the middle of a step are cut. The page tells them from the rest."""
@@ -162,8 +162,8 @@ class Dispatcher:
             worker.leave(run)
             if run.action is None:
                 continue
-            if run.cut_result is not None:
-                run.reply, run.cut_result = StepDone(run.ticket, run.cut_result), None
+            if run.reply_at_exit is not None:
+                run.reply, run.reply_at_exit = run.reply_at_exit, None
             elif not worker.page.take_mark(run.ticket):
                 result, in_hooks = result_for(run), worker.page.succeeded[run.ticket] < 0
                 if in_hooks or run.action == "last hooks":
@@ -204,7 +204,7 @@ class Dispatcher:
         return True
 
     def _reply(self, run: Run, reply: StepDone | None) -> None:
-        run.action, run.reply, run.cut_result = None, reply, None
+        run.action, run.reply, run.reply_at_exit = None, reply, None
         self._resume(run)
 
     def _take_successes(self, worker: WorkerHandle, runs: Iterable[Run]) -> None:

@@ -65,6 +65,10 @@ class IsolatedPool:
     def preloading(self) -> bool:
         return self._server_due or (self._server is not None and self._server.loading)
 
+    @property
+    def preload_error(self) -> str | None:
+        return self._server.result.reason if self._server and self._server.result else None
+
     def use_worker(self, worker: WorkerHandle) -> None:
         """Whatever has loaded the code before is out of date. `expect` follows for each task."""
         self._worker = worker

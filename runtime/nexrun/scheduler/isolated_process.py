@@ -87,6 +87,9 @@ class IsolatedProcess(ChildProcess):
                 self._run_output().extend(message.stream, message.text)
             case messages.StepDone(result=Result() as result):
                 self.result = self.result or result
+                if self.loading:  # a thread that the import started may keep it from exiting
+                    real_clock().cancel(self._load_timer)
+                    self._load_timer = real_clock().call_later(GRACE_SECONDS, self.terminate)
 
     def _print(self, text: str) -> None:
         if self._run_output is not None:
@@ -163,9 +166,14 @@ class ForkedProcess(IsolatedProcess):
                 os.close(fd)
         server.children.add(self)
 
-    def on_reaped(self, pid: int, code: int) -> None:
+    def terminate(self) -> None:
         if self.loading:
             self._connection.drain()  # its pid may be waiting there
+        super().terminate()
+
+    def on_reaped(self, pid: int, code: int) -> None:
+        if self.loading:
+            self._connection.drain()
         if self._group is not None and self._group.pid == pid:
             self._stop_watching()
             self._exited(code)

@@ -83,7 +83,7 @@ class ChildProcess:
         self._end(code)
 
     def _await_rest(self, group: ProcessGroup, code: int, deadline: float) -> None:
-        if not (group.signal(0) or group.strays()):
+        if not (group.signal(0) or group.members()):
             group.close()
         elif real_clock().monotonic() > deadline:
             group.kill()

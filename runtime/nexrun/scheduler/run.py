@@ -63,8 +63,8 @@ class Run(RunRecord):
     action: Action | None = None
     """The step whose `reply` it waits for."""
     reply: StepDone | None = None
-    cut_result: Result | None = None
-    """How its attempt ended, while the reply waits for the threads of that attempt."""
+    reply_at_exit: StepDone | None = None
+    """While it waits for threads that only its worker's exit may end."""
 
     def __init__(self, task: TaskState, slot: int) -> None:
         self.task = task

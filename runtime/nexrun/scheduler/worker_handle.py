@@ -27,6 +27,8 @@ from nexrun.scheduler.run import Run
 from nexrun.system.libc import watchdog_signal
 from nexrun.timers.clock import Clock, Waiter
 
+_NO_RUN = "a timer callback or other code"
+
 
 class Link(Protocol):
     def send(self, message: ToWorker) -> None: ...
@@ -41,7 +43,7 @@ class Hold(NamedTuple):
 
     @property
     def holder(self) -> str:
-        return str(self.run or "a timer callback or other code")
+        return str(self.run or _NO_RUN)
 
 
 class WorkerHandle:
@@ -201,7 +203,7 @@ class WorkerHandle:
         return self.runs.get(ticket)
 
     def describe_holder(self) -> str:
-        return Hold("loop", 0, self.holder()).holder
+        return str(self.holder() or _NO_RUN)
 
     def hold(self) -> Hold:
         """Its loop's hold, or else that of its asyncio loop."""

@@ -13,11 +13,14 @@ T = TypeVar("T")
 
 _WANTED = 524_288  # systemd's hard limit
 _original = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+_raised = _original
 
 
 def raise_file_limit() -> None:
+    global _raised
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _WANTED)), hard))
+    _raised = max(soft, min(hard, _WANTED))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (_raised, hard))
 
 
 def with_original_file_limit(start_program: Callable[P, T]) -> Callable[P, T]:
@@ -26,7 +29,9 @@ def with_original_file_limit(start_program: Callable[P, T]) -> Callable[P, T]:
     @wraps(start_program)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (min(soft, _original), hard))
+        if soft != _raised:  # the app has set its own
+            return start_program(*args, **kwargs)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (_original, hard))
         try:
             return start_program(*args, **kwargs)
         finally:

@@ -19,6 +19,9 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
+from math import inf
+from time import monotonic
+from weakref import WeakValueDictionary
 
 _RLIMIT_LOCKS = 10
 _LINE = re.compile(rb"Max file locks +(\d+)")
@@ -29,15 +32,30 @@ ALL_CHILDREN = range(_first, _first + _CHILDREN * _ATTEMPTS)
 _serials = count(int.from_bytes(os.urandom(2)))
 
 
+_in_use: WeakValueDictionary[int, object] = WeakValueDictionary()
+_scanned: dict[int, int] = {}
+_scanned_at = -inf
+
+
 def for_child() -> range:
-    start = ALL_CHILDREN.start + next(_serials) % _CHILDREN * _ATTEMPTS
+    """Call `reserve` next."""
+    while (start := ALL_CHILDREN.start + next(_serials) % _CHILDREN * _ATTEMPTS) in _in_use:
+        pass
     return range(start, start + _ATTEMPTS)
 
 
-def for_attempt() -> range:
+def for_attempt(owner: object) -> range:
     own = resource.getrlimit(_RLIMIT_LOCKS)[0]
-    start = own - own % _ATTEMPTS if own > 0 else ALL_CHILDREN.start
-    return range(start, start + _ATTEMPTS)[1 + next(_serials) % (_ATTEMPTS - 1) :][:1]
+    first = own - own % _ATTEMPTS if own >= len(ALL_CHILDREN) else ALL_CHILDREN.start
+    while (number := first + 1 + next(_serials) % (_ATTEMPTS - 1)) in _in_use:
+        pass
+    reserve(tag := range(number, number + 1), owner)
+    return tag
+
+
+def reserve(tag: range, owner: object) -> None:
+    """It is not given out again for as long as that object lives."""
+    _in_use[tag.start] = owner
 
 
 def apply(number: int, pid: int = 0) -> None:
@@ -57,13 +75,17 @@ def applied(number: int) -> Iterator[None]:
         apply(before)
 
 
-def find(tag: range) -> set[int]:
-    pids = set()
-    for name in filter(str.isdigit, os.listdir("/proc")):
-        with suppress(OSError), open(f"/proc/{name}/limits", "rb", buffering=0) as file:
-            if (found := _LINE.search(file.read(4096))) and int(found[1]) in tag:
-                pids.add(int(name))
-    return pids - {os.getpid()}
+def find(tag: range, as_of: float = inf) -> set[int]:
+    """A scan takes about 15 µs for each process, so one made since that moment is used again."""
+    global _scanned, _scanned_at
+    if _scanned_at < as_of:
+        _scanned = {}
+        for name in filter(str.isdigit, os.listdir("/proc")):
+            with suppress(OSError), open(f"/proc/{name}/limits", "rb", buffering=0) as file:
+                if found := _LINE.search(file.read(4096)):
+                    _scanned[int(name)] = int(found[1])
+        _scanned_at = monotonic()
+    return {pid for pid, number in _scanned.items() if number in tag} - {os.getpid()}
 
 
 def send_signal(pids: set[int], number: int) -> None:

@@ -5,6 +5,7 @@ import os
 import signal
 import socket
 import sys
+import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
@@ -45,7 +46,8 @@ class ProcessGroup:
     """A program in a session of its own, and all that it starts. Call `watch_exit` next."""
 
     def __init__(self, pid: int, tag: range) -> None:
-        self.pid, self._tag = pid, tag
+        self.pid, self._tag, self._born = pid, tag, time.monotonic()
+        process_tags.reserve(tag, self)
         try:
             self._lifeline = list(os.pipe())
         except OSError:
@@ -65,10 +67,14 @@ class ProcessGroup:
         tag = process_tags.for_child()
         return cls(_start(argv, tag.start, **options), tag)
 
+    def members(self) -> set[int]:
+        """It and its descendants, as of a moment ago: many groups may be ended together."""
+        return process_tags.find(self._tag, as_of=max(self._born, time.monotonic() - 0.01))
+
     def strays(self) -> set[int]:
         """Descendants that have left the group."""
         found = set()
-        for pid in process_tags.find(self._tag):
+        for pid in self.members():
             with suppress(ProcessLookupError):
                 found |= {pid} if os.getpgid(pid) != self.pid else set()
         return found

@@ -1,7 +1,7 @@
 """A task as the scheduler knows it: plain data, with none of the app's functions."""
 
 import pickle
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from datetime import tzinfo
 from typing import Any, NamedTuple
 
@@ -73,8 +73,13 @@ def specs_of(tasks: Iterable[Task], program_of: Callable[[Task], Program | None]
     return specs
 
 
-def program_of(task: Task, in_code: bool, has_app: bool) -> Program | None:
-    """`in_code`: loading the app defines the task. Raises if no process could rebuild its work."""
+def program_of(
+    task: Task, in_code: bool, has_app: bool, wrappers: Sequence[object] = ()
+) -> Program | None:
+    """`in_code`: loading the app defines the task. Raises if no process could rebuild its work.
+
+    With no app to load, the `around_run` functions go with the work.
+    """
     if isinstance(task.work, Shell):
         return task.work
     if not task.policy.isolated:
@@ -82,7 +87,7 @@ def program_of(task: Task, in_code: bool, has_app: bool) -> Program | None:
     if in_code and has_app:
         return Isolated(None)
     try:
-        pickled = pickle.dumps(task.work)
+        pickled = pickle.dumps((task.work, () if has_app else wrappers))
     except Exception as error:
         problem = summary(error)
     else:
@@ -91,5 +96,6 @@ def program_of(task: Task, in_code: bool, has_app: bool) -> Program | None:
         problem = "it belongs to the running program"
     raise task.error(
         f"the fresh process of an isolated run cannot rebuild this work ({problem}); "
-        "use a function at the top level of a module, with plain arguments"
+        "give it plain arguments, and put it and any around_run functions at the top level of a "
+        "module other than the main script"
     )

@@ -1,7 +1,7 @@
 """An attempt of a Python task: its work, inside the app's `around_run` functions."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 
 from nexrun.registry import Registry
 from nexrun.tasks.work import Call, Command, Work
@@ -19,9 +19,9 @@ def call_for(app: Registry, run: RunContext, work: Work) -> Call:
 
 
 def call_wrapped(
-    wrappers: Sequence[Callable[[Run], AbstractContextManager[object]]], run: Run, call: Call
+    wrappers: Sequence[Callable[[Run], Iterator[object]]], run: Run, call: Call
 ) -> None:
     with ExitStack() as stack:
         for wrapper in wrappers:
-            stack.enter_context(wrapper(run))
+            stack.enter_context(contextmanager(wrapper)(run))
         completed(call.fn(*call.args, **call.kwargs))

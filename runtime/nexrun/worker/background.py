@@ -1,8 +1,9 @@
 """Work that an attempt has handed to processes, threads and executors. A cut ends that too."""
 
 import signal
+import threading
 import time
-from threading import Thread
+from contextlib import suppress
 from typing import Any, TypeVar
 from weakref import WeakSet
 
@@ -10,6 +11,7 @@ import gevent
 from greenlet import greenlet
 
 from nexrun.system import process_tags
+from nexrun.timers.clock import Clock
 
 T = TypeVar("T")
 
@@ -18,9 +20,11 @@ _TERM_GRACE_SECONDS = 0.5
 
 class Background:
     def __init__(self) -> None:
-        self.threads: WeakSet[Thread] = WeakSet()
+        self.threads: WeakSet[threading.Thread] = WeakSet()
         self.pool_threads: set[greenlet] = set()
         """Executors' threads, while they do this attempt's work."""
+        self.pools: WeakSet[Any] = WeakSet()
+        """Those of `multiprocessing`, which would replace any process that we killed."""
         self._futures: set[Any] = set()
         self._tag: range | None = None
 
@@ -30,21 +34,25 @@ class Background:
         return future
 
     def process_tag(self) -> int:
-        self._tag = self._tag or process_tags.for_attempt()
+        self._tag = self._tag or process_tags.for_attempt(self)
         return self._tag.start
 
-    def interrupt(self, error: BaseException) -> None:
-        """Call it in the hub. A plain thread may serve other runs too, so it is left alone."""
-        if self._tag is not None:
-            process_tags.send_signal(process_tags.find(self._tag), signal.SIGTERM)
-        for future in list(self._futures):
-            future.cancel()
-        for thread in list(self.pool_threads):
-            if thread in self.pool_threads:
-                thread.throw(error)
+    def interrupt(self, clock: Clock, error: BaseException) -> None:
+        """Only what exists now: the attempt's clean-up code may start more.
 
-    def kill_processes(self) -> None:
-        """After `interrupt`."""
+        A plain thread may serve other runs too, so it is left alone. So is a pool's process, which
+        could die holding a lock that the pool needs in order to end.
+        """
+        if self._tag is not None:
+            pooled = {getattr(one, "pid", 0) for pool in self.pools for one in pool._pool}
+            process_tags.send_signal(process_tags.find(self._tag) - pooled, signal.SIGTERM)
+        clock.soon(self._cancel, list(self._futures), list(self.pool_threads), error)
+
+    def end_processes(self) -> None:
+        for pool in list(self.pools):
+            self.threads.update(one for one in pool._pool if isinstance(one, threading.Thread))
+            with gevent.Timeout(_TERM_GRACE_SECONDS, False), suppress(Exception):
+                pool.terminate()
         if self._tag is not None:
             give_up = time.monotonic() + _TERM_GRACE_SECONDS
             while process_tags.find(self._tag) and time.monotonic() < give_up:
@@ -53,4 +61,12 @@ class Background:
 
     @property
     def busy(self) -> bool:
-        return bool(self._futures) or any(thread.is_alive() for thread in self.threads)
+        # Not `is_alive`: an exception in `join` makes that false for good (bpo-45274).
+        return bool(self._futures) or not self.threads.isdisjoint(threading.enumerate())
+
+    def _cancel(self, futures: list[Any], threads: list[greenlet], error: BaseException) -> None:
+        for future in futures:
+            future.cancel()
+        for thread in threads:
+            if thread in self.pool_threads:
+                thread.throw(error)

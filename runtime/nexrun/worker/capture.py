@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from contextvars import ContextVar
+from functools import cache
 from typing import TYPE_CHECKING, Any, TextIO
 
 from nexrun.output import without_reserved
@@ -110,40 +111,40 @@ def _take(record: logging.LogRecord) -> None:
         _logged(running_run(), level, record.getMessage(), fields)
 
 
-class _Handler(logging.Handler):
-    def __init__(self, everything: bool) -> None:
-        super().__init__()
-        self._everything = everything
-
-    def createLock(self) -> None:
-        self.lock = None
-
-    def handle(self, record: logging.LogRecord) -> bool:
-        if running_run() is None and not self._everything:
-            return False
-        try:
-            _take(record)
-        except Exception:
-            self.handleError(record)
-        return True
-
-    def divert(self, record: logging.LogRecord) -> bool:
-        """A filter for the root's console handlers, which a logger may use without propagating."""
-        return not (self.handle(record) or getattr(record, _TAKEN, False))
-
-
 def route_logging() -> None:
     """Call it after the app has loaded: what the app has set up for itself stays."""
-    root = logging.getLogger()
-    if not any(isinstance(handler, _Handler) for handler in root.handlers):
-        if not root.handlers and root.level == logging.WARNING:
-            root.setLevel(min(log.level, logging.INFO))
-        ours = _Handler(everything=not root.handlers)
-        for handler in root.handlers:
-            if getattr(handler, "stream", None) in (sys.stdout, sys.stderr):
-                handler.addFilter(ours.divert)
-        root.addHandler(ours)
+    _wrap_logging()
     when_imported("structlog", _route_structlog)
+
+
+@cache
+def _wrap_logging() -> None:
+    """A handler of our own would make a job's `basicConfig` do nothing, or be removed by it."""
+    root, consoles = logging.getLogger(), (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__)
+    call_handlers, emit = logging.Logger.callHandlers, logging.StreamHandler.emit
+    if (unconfigured := not root.handlers) and root.level == logging.WARNING:
+        root.setLevel(min(log.level, logging.INFO))
+
+    def take_and_call(logger: logging.Logger, record: logging.LogRecord) -> None:
+        above: logging.Logger | None = logger
+        while above is not None and above is not root:
+            above = above.parent if above.propagate else None
+        if above is root and (unconfigured or running_run()):
+            try:
+                _take(record)
+            except Exception:
+                logging.Handler().handleError(record)
+        call_handlers(logger, record)
+
+    def emit_unless_taken(handler: Any, record: logging.LogRecord) -> None:
+        if handler.stream not in consoles or not (running_run() or hasattr(record, _TAKEN)):
+            return emit(handler, record)
+        with suppress(Exception):
+            _take(record)
+        return None
+
+    logging.Logger.callHandlers = take_and_call  # type: ignore[assignment]
+    logging.StreamHandler.emit = emit_unless_taken  # type: ignore[assignment]
 
 
 def tell_app(event: str, error: BaseException) -> None:
@@ -152,8 +153,7 @@ def tell_app(event: str, error: BaseException) -> None:
         if sentry := sys.modules.get("sentry_sdk"):  # from version 3, it leaves logged errors out
             sentry.capture_exception(error, extras={"nexrun": event})
     with suppress(Exception):
-        if (logger := logging.getLogger("nexrun")).hasHandlers():
-            logger.error("%s", event, exc_info=error, extra={_TAKEN: True})
+        logging.getLogger("nexrun").error("%s", event, exc_info=error, extra={_TAKEN: True})
 
 
 def _route_structlog() -> None:

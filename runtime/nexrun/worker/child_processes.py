@@ -28,7 +28,7 @@ def tag_child_processes() -> None:
     for name in ("system", "posix_spawn", "posix_spawnp"):
         setattr(os, name, _tagging(with_original_file_limit(getattr(os, name))))
     when_imported("multiprocessing.process", _tag_multiprocessing)
-    when_imported("multiprocessing.pool", _refuse_shared_pools)
+    when_imported("multiprocessing.pool", _track_pools)
 
 
 def _tag() -> int | None:
@@ -67,8 +67,8 @@ def _tag_multiprocessing() -> None:
     kind.start = start_and_tag
 
 
-def _refuse_shared_pools() -> None:
-    """A deadline could neither end the work in one, nor wait for it."""
+def _track_pools() -> None:
+    """A shared one is refused: a deadline could neither end the work in it, nor wait for it."""
     pools = sys.modules["multiprocessing.pool"]
     make, check = pools.Pool.__init__, pools.Pool._check_running
 
@@ -76,6 +76,8 @@ def _refuse_shared_pools() -> None:
     def make_for_run(pool: Any, *args: Any, **kwargs: Any) -> None:
         pool._nexrun_run = running_run()
         make(pool, *args, **kwargs)
+        if (run := running_run()) is not None and run.scope is not None:
+            run.scope.background().pools.add(pool)
 
     def check_owner(pool: Any) -> None:
         check(pool)

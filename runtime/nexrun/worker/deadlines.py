@@ -106,7 +106,7 @@ class CancelScope:
         for child in run.children:
             child.kill(block=False)
         if self._background is not None:
-            run.owner.clock.spawn(self._background.kill_processes)
+            run.owner.clock.spawn(self._background.end_processes)
         event = "code that could not be ended was abandoned"
         log.error(event, task=run.name, run=run.id, stack=stack)
         run.owner.abandon(run, self.error or Cancelled(), stack)
@@ -121,17 +121,18 @@ class CancelScope:
         )
         self._interrupt_background()
         gevent.sleep(0.001)
-        background.kill_processes()
+        background.end_processes()
         while background.busy:
             if owner.clock.monotonic() > grace_ends:
-                owner.on_threads_left(self.run, error)
+                if not owner.on_threads_left(self.run, error):
+                    break
                 grace_ends = inf
             gevent.sleep(0.02)
-        background.kill_processes()  # those that its threads started meanwhile
+        background.end_processes()  # those that its threads started meanwhile
 
     def _interrupt_background(self) -> None:
         if self._background is not None:
-            self.run.owner.clock.soon(self._background.interrupt, Cancelled(str(self.error)))
+            self._background.interrupt(self.run.owner.clock, Cancelled(str(self.error)))
 
     def _plan(self, due: float) -> None:
         clock = self.run.owner.clock

@@ -1,9 +1,11 @@
 """What children must not inherit from a process that preloads the app."""
 
+import fcntl
 import gc
 import os
 import random
 import sqlite3
+import stat
 import sys
 import threading
 from _socket import SOCK_STREAM
@@ -36,8 +38,27 @@ def problem_since(before: dict[object, str]) -> str | None:
         return None
     return (
         f"loading the app leaves {join_words(sorted(set(left)))}, which a forked child cannot "
-        "use; start or open that in the job or in on_start, or remove preload=True"
+        "use; start or open that inside the job, or remove preload=True"
     )
+
+
+def files_being_read() -> dict[int, int]:
+    """Their descriptors and offsets. Children would move each other's, unless they `reopen`."""
+    found = {}
+    for fd in map(int, os.listdir("/proc/self/fd")):
+        with suppress(OSError):
+            read_only = fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY
+            if read_only and stat.S_ISREG(os.fstat(fd).st_mode):
+                found[fd] = os.lseek(fd, 0, os.SEEK_CUR)
+    return found
+
+
+def reopen(offsets: dict[int, int]) -> None:
+    for fd, offset in offsets.items():
+        with suppress(OSError):
+            os.lseek(own := os.open(f"/proc/self/fd/{fd}", os.O_RDONLY), offset, os.SEEK_SET)
+            os.dup2(own, fd, os.get_inheritable(fd))
+            os.close(own)
 
 
 def _peer_of(fd: int) -> str | None:
@@ -68,16 +89,26 @@ class RandomSeeds:
     def __init__(self) -> None:
         self._unseeded: WeakSet[random.Random] = WeakSet()
         self._numpy: list[Any] = []
+        self._drawn: set[int] | None = set()  # numpy takes its seeds from `secrets`
         seed = self._seed = random.Random.seed
+        draw = random.SystemRandom.getrandbits
 
         def note_seed(generator: random.Random, a: Any = None, version: int = 2) -> None:
             (self._unseeded.add if a is None else self._unseeded.discard)(generator)
             seed(generator, a, version)
 
+        def note_bits(source: random.SystemRandom, count: int) -> int:
+            bits = draw(source, count)
+            if self._drawn is not None:
+                self._drawn.add(bits)
+            return bits
+
         random.Random.seed = note_seed  # type: ignore[assignment]
+        random.SystemRandom.getrandbits = note_bits  # type: ignore[assignment]
 
     def find_numpy_generators(self) -> None:
-        """Call it when the app has loaded. A seed from the system has 128 bits."""
+        """Call it when the app has loaded."""
+        drawn, self._drawn = self._drawn or set(), None
         random.Random.seed = self._seed  # type: ignore[method-assign]
         if numpy_random := sys.modules.get("numpy.random"):
             self._numpy = [
@@ -85,7 +116,7 @@ class RandomSeeds:
                 for found in gc.get_objects()
                 if issubclass(type(found), numpy_random.BitGenerator)
                 and isinstance(entropy := getattr(found.seed_seq, "entropy", None), int)
-                and entropy.bit_length() > 64
+                and entropy in drawn
             ]
 
     def renew(self) -> None:

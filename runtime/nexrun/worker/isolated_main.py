@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from types import FrameType
-from typing import Any
+from typing import Any, cast
 
 import gevent
 from gevent.hub import Hub
@@ -51,8 +51,8 @@ from nexrun.worker.watchdog import Watchdog
 
 def main(fd: int) -> None:
     connection = Connection(fd)
-    if (app := load_or_report(connection)) is not None:
-        wait_and_attempt(app, connection)
+    app = load_or_report(connection)
+    sys.exit(1 if app is None else wait_and_attempt(app, connection))
 
 
 def load_or_report(connection: Connection) -> Registry | None:
@@ -77,14 +77,14 @@ def load_or_report(connection: Connection) -> Registry | None:
     return app
 
 
-def wait_and_attempt(app: Registry, connection: Connection) -> bool:
-    """False if no run came."""
+def wait_and_attempt(app: Registry, connection: Connection) -> int | None:
+    """Returns an exit code, in case the job has closed the channel. None if no run came."""
     log.send = lambda line: connection.send(Write(2, line))
     connection.send(Waiting(os.getpid()))
     try:
         request = connection.receive()
     except EOFError:
-        return False
+        return None
     assert isinstance(request, RunIsolated)
     for name, value in request.variables.items():
         if value is None:
@@ -102,8 +102,9 @@ def wait_and_attempt(app: Registry, connection: Connection) -> bool:
         if result is not SUCCEEDED and not isinstance(error, Cancelled):
             capture.tell_app(f"task {run.name!r} failed", error)
     else:
-        connection.send(StepDone(0, SUCCEEDED))
-    return True
+        connection.send(StepDone(0, result := SUCCEEDED))
+    connection.flush()
+    return result.exit_code
 
 
 def _attempt(app: Registry, run: RunContext, request: RunIsolated) -> None:
@@ -113,6 +114,8 @@ def _attempt(app: Registry, run: RunContext, request: RunIsolated) -> None:
     def end(_: int, frame: FrameType | None) -> None:
         late = time.monotonic() >= request.deadline
         error = DeadlineExceeded(request.timeout) if late else Cancelled("it was told to stop")
+        if run.scope is not None:
+            run.scope.error = error
         cancel_other_threads_queries()
         if frame is not None and not isinstance(gevent.getcurrent(), Hub):
             raise_in(frame, error)
@@ -123,8 +126,8 @@ def _attempt(app: Registry, run: RunContext, request: RunIsolated) -> None:
         return signal.getsignal(signal.SIGTERM) is not end
 
     def body(fn: Callable[..., object], /, *args: Any, **kwargs: Any) -> object:
-        if run.scope is not None:
-            run.scope.deadline = request.deadline  # only to be read: the scheduler enforces it
+        if run.scope is not None:  # only to be read: the scheduler enforces it
+            run.scope.deadline, run.scope.timeout = request.deadline, request.timeout
         return fn(*args, **kwargs)
 
     reset_in_forks({signal.SIGTERM: signal.SIG_DFL}, unless=job_handles_it)
@@ -138,8 +141,9 @@ def _attempt(app: Registry, run: RunContext, request: RunIsolated) -> None:
 
 def _work(request: RunIsolated, app: Registry) -> Work:
     if request.pickled_work is not None:
-        work: Work = pickle.loads(request.pickled_work)
-        return work
+        work, wrappers = pickle.loads(request.pickled_work)
+        app.run_wrappers += wrappers
+        return cast(Work, work)
     if request.run.task not in app.tasks:
         raise NexrunError("the code on disk no longer defines this task; run `nexrun reload`")
     return app.tasks[request.run.task].work
@@ -178,5 +182,5 @@ class _Owner:
     def abandon(self, run: RunContext, error: BaseException, stack: str) -> None:
         """The scheduler kills the process first."""
 
-    def on_threads_left(self, run: RunContext, error: BaseException) -> None:
-        """Likewise."""
+    def on_threads_left(self, run: RunContext, error: BaseException) -> bool:
+        return False

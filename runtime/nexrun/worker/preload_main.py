@@ -3,6 +3,7 @@
 import atexit
 import gc
 import os
+import select
 import signal
 import socket
 import sys
@@ -24,6 +25,8 @@ from nexrun.worker import fork_safety
 from nexrun.worker.isolated_main import load_or_report, wait_and_attempt
 from nexrun.worker.outcome import result_of
 from nexrun.worker.process_setup import forget_hub
+
+_set_handler = signal.signal  # taken before the app can have gevent patch it
 
 
 def main(fd: int, requests_fd: int) -> None:
@@ -54,13 +57,23 @@ class _ForkServer:
         self._files = _flush_files(gc.get_objects())
         # Such as that of a TemporaryDirectory. They are this process's to call, not a child's.
         self._finalizers = list(weakref.finalize._registry)  # type: ignore[attr-defined]
+        self._files_being_read = fork_safety.files_being_read()
         gc.freeze()  # a child's collections would copy every page
 
     def serve(self) -> None:
         """Until the scheduler closes `requests`, and the last child has ended."""
-        signal.signal(signal.SIGCHLD, lambda *_: self._report_exits(os.WNOHANG))
+        self._wake_fds = woken, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        _set_handler(signal.SIGCHLD, lambda *_: None)
+        signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+        poller = original("select", "poll")()
+        for fd in (woken, self._requests.fileno()):
+            poller.register(fd, select.POLLIN)
         self._connection.send(Waiting(os.getpid()))
         while True:
+            if woken in dict(poller.poll()):
+                os.read(woken, 4096)
+                self._report_exits(os.WNOHANG)
+                continue
             tag, fds, _, _ = socket.recv_fds(self._requests, 32, 2)  # type: ignore[arg-type]
             if not tag:
                 break
@@ -69,7 +82,6 @@ class _ForkServer:
                     self._become_child(int(tag), *fds)
             for fd in fds:
                 original("os", "close")(fd)
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         self._report_exits(0)
 
     def _report_exits(self, options: int) -> None:
@@ -85,16 +97,19 @@ class _ForkServer:
         try:
             os.setsid()
             process_tags.apply(tag)
-            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            _set_handler(signal.SIGCHLD, signal.SIG_DFL)
+            signal.set_wakeup_fd(-1)
             self._requests.close()
             forget_hub()
             for fd in (1, 2):
                 os.dup2(output_fd, fd)
-            os.close(output_fd)
+            for fd in (output_fd, *self._wake_fds):
+                os.close(fd)
             self._seeds.renew()
-            if wait_and_attempt(self._app, Connection(channel_fd)):
+            fork_safety.reopen(self._files_being_read)
+            if (result := wait_and_attempt(self._app, Connection(channel_fd))) is not None:
                 self._finish()
-            code = 0
+            code = result or 0
         finally:
             os._exit(code)
 

@@ -33,7 +33,7 @@ def own_the_process() -> None:
     reset_in_forks({signal.SIGTERM: signal.SIG_DFL, signal.SIGINT: signal.default_int_handler})
 
 
-def reset_in_forks(handlers: Mapping[int, Any], unless: Callable[[], bool] = bool) -> None:
+def reset_in_forks(handlers: Mapping[int, Any], unless: Callable[[], bool] = lambda: False) -> None:
     """A pool ends its processes by SIGTERM, even as they start. So it is blocked until then."""
     masks: dict[int, set[int]] = {}
     thread = original("_thread", "get_ident")

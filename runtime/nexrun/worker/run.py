@@ -30,8 +30,8 @@ class RunOwner(Protocol):
     def abandon(self, run: Any, error: BaseException, stack: str) -> None:
         """Its greenlet could not be ended, and will never run again."""
 
-    def on_threads_left(self, run: Any, error: BaseException) -> None:
-        """It was cut, and its threads have gone on beyond their grace."""
+    def on_threads_left(self, run: Any, error: BaseException) -> bool:
+        """It was cut, and its threads have outlasted their grace. Returns whether to wait on."""
 
 
 class RunContext:

@@ -66,6 +66,7 @@ class Runner:
         self.clock = clock
         self.runs: dict[int, WorkerRun] = {}
         self.watchdog = Watchdog(page, self.runs) if watched else None
+        self.exits_after_run = self.threads_left = False
         self.collector = Collector(clock)
         self.environment = SharedEnvironment(send)
         self.event_hooks = EventHooks(app, self)
@@ -77,7 +78,7 @@ class Runner:
         self._returned: list[int] = []
         self._report_due = self._orphaned = False
         self._unsent_output: dict[WorkerRun, None] = {}
-        self._abandoned = AbandonedCode(clock, self.runs, send)
+        self._abandoned_code = AbandonedCode(clock, self.runs, send)
 
     def on_start_runs(self, message: StartRuns) -> None:
         found = [self._run_for(*fields, "attempt") for fields in message.runs]
@@ -140,9 +141,14 @@ class Runner:
 
         self.clock.spawn(conclude)
 
-    def on_threads_left(self, run: WorkerRun, error: BaseException) -> None:
+    def on_threads_left(self, run: WorkerRun, error: BaseException) -> bool:
         reason = f"threads of run {run.id} of {run.name!r} go on, though it was cut"
-        self._send(Unfit(reason, run.ticket, result_of(error)))
+        in_last_hooks, self.threads_left = run.outcome != "running", True
+        reply = StepDone(
+            run.ticket, run.result if in_last_hooks else result_of(error), in_last_hooks
+        )
+        self._send(Unfit(reason, reply))
+        return not self.exits_after_run
 
     def can_attempt(self, task: Task) -> bool:
         return not (task.policy.isolated or isinstance(task.work, Shell))
@@ -275,7 +281,7 @@ class Runner:
         if self.watchdog is not None:
             self.collector.oldest_ended = min(self.collector.oldest_ended, run.epoch)
             self.collector.collect(after_failure=True)
-            self._abandoned.check()
+            self._abandoned_code.check()
 
     def _ask_filters(self, run: WorkerRun) -> str | None:
         for hook, wanted in run.task.hooks.filters:

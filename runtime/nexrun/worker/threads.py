@@ -10,6 +10,7 @@ from weakref import WeakSet
 
 from greenlet import getcurrent, greenlet
 
+from nexrun import aio
 from nexrun.system.imports import when_imported
 from nexrun.system.tracebacks import is_users_file
 from nexrun.worker.background import Background
@@ -57,8 +58,8 @@ def _call(background: Background | None, fn: Callable[..., Any], args: Any, kwar
     working = set() if background is None else background.pool_threads
     idle_pool_threads.discard(me := getcurrent())
     working.add(me)
-    if (run := running_run()) is not None and run.owner.watchdog is not None:
-        run.owner.watchdog.on_context_change()
+    for hook in aio.step_hooks if running_run() else ():  # as for a coroutine, with no switch
+        hook()
     try:
         return fn(*args, **kwargs)
     finally:

@@ -157,7 +157,8 @@ class Worker:
                 self._program_of(task)
 
     def _program_of(self, task: Task) -> Program | None:
-        return program_of(task, self._in_code.get(task.name) is task, self._has_app)
+        in_code = self._in_code.get(task.name) is task
+        return program_of(task, in_code, self._has_app, self.app.run_wrappers)
 
 
 def settings_of(app: Registry) -> AppSettings:
