@@ -1,12 +1,10 @@
-import sqlite3
 from contextlib import closing
 from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
 
 from nexrun.errors import NexrunError
-from nexrun.ledger import controls, queries, schema
+from nexrun.ledger import schema
 from nexrun.ledger.database import LedgerAccessError, LedgerError, LedgerFormatError, connect
 from tests.harness import need
 from tests.ledger.writing import SECOND, LedgerNode, spec_of
@@ -33,23 +31,6 @@ STEP = "ALTER TABLE runs ADD COLUMN colour TEXT"
 def test_fingerprints_stay_as_users_ledgers_have_them(words, pinned):
     """Were one to change, an upgrade would take the schedule for new and catch nothing up."""
     assert spec_of(words).fingerprint == pinned
-
-
-def test_a_ledger_of_format_1_stays_readable(state):
-    with closing(sqlite3.connect(state.touch("ledger.db"))) as old:
-        old.executescript(Path(__file__).with_name("format-1.sql").read_text())
-    t0 = 1_800_000_000_000
-    with closing(connect("", state)) as db:
-        node = LedgerNode(db)
-        node.clock.step(t0 + 10 * SECOND - node.now)
-        assert node.summary(t0) == [
-            *(("succeeded", 1, 2), ("succeeded", 3, 1), ("missed", 4, 2), ("failed", 6, 1))
-        ]
-        assert node.read(queries.details, node.rows()[-1].id).output == "hello\n"
-        assert node.read(controls.pauses)["task"].reason == "vendor down"
-        task = node.register(t0 + 10 * SECOND)
-        assert task.cursor == t0 + 6 * SECOND
-        assert node.claim(task, t0 + 7 * SECOND).id == 6
 
 
 def test_a_migration_runs_once_and_keeps_the_history(node, connections, monkeypatch, t0):

@@ -34,10 +34,7 @@ Span = tuple[int, int]
 class TaskState:
     """A task in the ledger. `scope` is a host, or empty for a task that all hosts share."""
 
-    __slots__ = (
-        *("already_run", "cursor", "fingerprint", "first_seen"),
-        *("granted_through", "key", "scope", "spec"),
-    )
+    __slots__ = ("already_run", "cursor", "fingerprint", "first_seen", "key", "scope", "spec")
 
     def __init__(
         self, spec: "TaskSpec", scope: str, fingerprint: str, cursor: int, first_seen: int = 0
@@ -48,7 +45,6 @@ class TaskState:
         self.cursor = cursor  # when it was registered, every slot up to here was accounted for
         self.already_run: Sequence[Span] = ()  # beyond the cursor, before the clock went back
         self.first_seen = first_seen
-        self.granted_through = 0  # under its last schedule, perhaps without the ledger
         self.key = 0  # its row; until it has one, the cursor is only a guess
 
 

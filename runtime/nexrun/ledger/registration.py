@@ -80,7 +80,7 @@ def _register(tx: WriteTransaction, tasks: Sequence[TaskState]) -> list[Registra
         else:
             cursor, already_run = row[1], read_spans(row[2])
             if row[3] != task.fingerprint:
-                gap = max(cursor, task.granted_through), task.cursor
+                gap = cursor, task.cursor
                 schedule_changes.account_for(tx, task, key, row[3], gap, already_run)
                 cursor = task.cursor and max(cursor, task.cursor)
             if cursor > tx.now + _MAX_AHEAD_MS:

@@ -3,6 +3,7 @@
 `ledger/claims.py` has the SQL that decides who wins a slot.
 """
 
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from math import inf
@@ -23,6 +24,8 @@ _LEAD_MS, _LEAD_MS_PER_TASK, _MAX_LEAD_MS = 20, 0.025, 2000
 _MAX_BACKLOG_MS = 1500
 _RECHECK_BACKLOG_SECONDS = 0.05
 _STAGGER_MS = 200
+# A fleet's hosts take turns to write, and one that waits too long takes the ledger for down.
+_MAX_TASKS_A_TURN = 5000
 
 
 class TriggerGroup:
@@ -68,6 +71,8 @@ class Claimer:
             TaskState, TriggerGroup | object
         ] = {}  # or the token of `_catch_up_each`
         self._blocked: dict[TriggerGroup, None] = {}
+        self._unsent: deque[tuple[Claim, TriggerGroup]] = deque()
+        self._tasks_being_claimed = 0
 
     def add(self, tasks: Iterable[TaskState], why: MissReason) -> None:
         """Schedule registered tasks from their cursors on. `why` explains what they missed."""
@@ -262,10 +267,20 @@ class Claimer:
     def _claim(self, group: TriggerGroup, claim: Claim) -> None:
         if group.deferred is not None:
             self._send_deferred(group, group.deferred)  # or the cursor would pass over it
-        if claim.tasks:
-            slot = claim.slot
-            group.unanswered.append(max(slot, self._clock.wall()))
-            self._send(claim, [] if claim.missed else [Run(t, slot) for t in claim.tasks], group)
+        size = _MAX_TASKS_A_TURN if self._writer.db.shared else max(1, len(claim.tasks))
+        for start in range(0, len(claim.tasks), size):
+            group.unanswered.append(max(claim.slot, self._clock.wall()))
+            self._unsent.append((claim._replace(tasks=claim.tasks[start : start + size]), group))
+        self._send_unsent()
+
+    def _send_unsent(self, answered: int = 0) -> None:
+        self._tasks_being_claimed -= answered
+        most = _MAX_TASKS_A_TURN if self._writer.db.shared else inf
+        while self._unsent and self._tasks_being_claimed < most:
+            claim, group = self._unsent.popleft()
+            self._tasks_being_claimed += len(claim.tasks)
+            runs = [] if claim.missed else [Run(task, claim.slot) for task in claim.tasks]
+            self._send(claim, runs, group, partial(self._send_unsent, len(claim.tasks)))
 
     def _send(
         self,

@@ -227,9 +227,7 @@ class Scheduler:
         scope = self.writer.me.host if per_host else ""
         if not self.scheduling:
             return TaskState(spec, scope, "", 0, first_seen)
-        task = TaskState(spec, scope, spec.fingerprint, cursor, first_seen)
-        task.granted_through = claimed_through if self.writer.is_local(task) else 0
-        return task
+        return TaskState(spec, scope, spec.fingerprint, cursor, first_seen)
 
     def _register(self, tasks: list[TaskState], why: MissReason | None, run_at_start: bool) -> None:
         """The poll is in the same write, so runs that it adopts get their locks before any slot."""
