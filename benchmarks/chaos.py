@@ -23,7 +23,7 @@ from tests.postgres import PASSWORD, Cable, Server
 PERIOD = 200
 PLAIN = [f"plain-{number}" for number in range(8)]
 SHARED = [*PLAIN, "alone", "held"]
-OUTAGE = 16  # seconds, which is more than a lease
+LEASE, OUTAGE = 12, 16  # seconds; a short lease lets more faults fit
 APP = f"""{NOTE_SLOT}
 def slowly():
     note_slot()
@@ -54,6 +54,7 @@ class Host(Site):
         self.cable = cable
         self.env |= {"NEXRUN_HOST": folder.name, "NEXRUN_LEDGER": cable.url}
         self.setup = f"import time; time.time = lambda true=time.time: true() + {clock_error}"
+        self.setup += f"\nfrom nexrun.ledger import models; models.LEASE_SECONDS = {LEASE}"
         self.write(APP)
 
     def signal(self, number: int) -> None:

@@ -1,5 +1,6 @@
 """Claiming slots. Whoever moves a task's cursor to a slot runs it, and accounts for any gap."""
 
+import time
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
@@ -12,7 +13,7 @@ from nexrun.triggers.trigger import Trigger
 _UNRECORDED = "it may have run while the ledger could not be written"
 _NEVER = 2**62
 # Measuring gaps takes time, and PostgreSQL throws out a writer that it does not hear from.
-_MAX_UNWRITTEN_GAPS = 100
+_MAX_SILENCE_SECONDS = 0.2
 
 _SLOW_PATH = """
     SELECT id, cursor, spent, CASE WHEN contested = 1 THEN fingerprint END FROM v CROSS JOIN tasks
@@ -53,7 +54,8 @@ def claim(tx: WriteTransaction, claims: Sequence[Claim]) -> list[list[int]]:
     unrecorded = _unrecorded(tx) if rows else None
     won: list[Row] = []
     gaps: list[Row] = []
-    moved: dict[int, None] = {}
+    moved: dict[int, bool] = {}  # False where `_ADVANCE` is enough
+    write_at = time.monotonic() + _MAX_SILENCE_SECONDS
     for one, its_keys, its_ids in scheduled:
         slot = one.slot
         for task, key in zip(one.tasks, its_keys, strict=True):
@@ -63,12 +65,13 @@ def claim(tx: WriteTransaction, claims: Sequence[Claim]) -> list[list[int]]:
                     cursor = _NEVER
                 if slot > cursor:
                     cursors[key] = slot, [span for span in already_run if span[1] > slot]
-                    moved[key] = None
+                    moved[key] = bool(already_run) or one.missed or key in moved
                     if one.missed or cursor < one.after:
                         spans = without((cursor, slot if one.missed else slot - 1), already_run)
                         gaps += _gap_rows(tx, task, key, spans, one.miss_reason, unrecorded)
-                        if len(gaps) >= _MAX_UNWRITTEN_GAPS:
+                        if time.monotonic() > write_at:
                             _write_gaps(tx, gaps)
+                            write_at = time.monotonic() + _MAX_SILENCE_SECONDS
                 if slot <= cursor or one.missed or within(already_run, slot):
                     its_ids.append(0)
                     continue
@@ -79,7 +82,7 @@ def claim(tx: WriteTransaction, claims: Sequence[Claim]) -> list[list[int]]:
     if won:
         _open(tx, won, SCHEDULED)
         tx.db.query(_ADVANCE, won[0][0], won[-1][0])
-    rows = [(key, cursors[key][0], write_spans(cursors[key][1])) for key in moved]
+    rows = [(key, cursors[key][0], write_spans(cursors[key][1])) for key in moved if moved[key]]
     tx.db.execute_with_rows("id cursor spent", _MOVE, rows)
     _write_gaps(tx, gaps)
     return ids

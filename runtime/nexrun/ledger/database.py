@@ -72,6 +72,9 @@ class Database(ABC):
     def prepare(self) -> None:  # noqa: B027
         """Make what the tables need around them."""
 
+    def tune(self) -> None:  # noqa: B027
+        """Set what only this kind of database has, once the tables are there."""
+
     def value(self, sql: str, *values: object) -> Any:
         rows = self.query(sql, *values)
         return rows[0][0] if rows else None

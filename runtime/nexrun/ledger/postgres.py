@@ -99,6 +99,10 @@ class Postgres(Database):
         if not self.query("SELECT 1 FROM pg_namespace WHERE nspname = ?", self._schema):
             self.query(f'CREATE SCHEMA "{self._schema}"')
 
+    def tune(self) -> None:
+        # With room beside each row, moving a cursor touches no index.
+        self.query("ALTER TABLE tasks SET (fillfactor = 40)")
+
     def size(self) -> int:
         return int(
             self.value("SELECT pg_total_relation_size('runs') + pg_total_relation_size('details')")

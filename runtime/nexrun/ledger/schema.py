@@ -100,3 +100,4 @@ def migrate(db: Database) -> None:
             db.query(statement)
         db.query("UPDATE meta SET format = ?", len(MIGRATIONS))
         db.format = len(MIGRATIONS)
+        db.tune()
