@@ -5,8 +5,9 @@ from nexrun.ledger.models import SUMMARY
 from nexrun.operations.ledger_api import LedgerAPI
 from nexrun.operations.why import why
 from nexrun.scheduler.io_thread import InlineThread
+from nexrun.scheduler.open_ledger import OpenLedger
 from nexrun.scheduler.pruner import Pruner
-from nexrun.scheduler.writer import LedgerWriter, OpenLedger
+from nexrun.scheduler.writer import LedgerWriter
 from tests.ledger.writing import DAY, HOUR, SECOND, YEAR, seconds
 
 

@@ -15,8 +15,8 @@ from nexrun.ledger.sqlite import SQLite
 from nexrun.observers.alerts import Alerts
 from nexrun.protocol.messages import Result
 from nexrun.scheduler.offline import OfflineClaims, OfflineMarker
+from nexrun.scheduler.open_ledger import OpenLedger
 from nexrun.scheduler.scheduler import Scheduler
-from nexrun.scheduler.writer import OpenLedger
 from nexrun.system.state import StateFolder
 from nexrun.testing.joined import JoinedWorker
 from nexrun.timers.virtual import VirtualClock

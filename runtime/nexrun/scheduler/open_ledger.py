@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Mapping
 from functools import partial
+from typing import NamedTuple
 
 from gevent import Timeout
 
@@ -13,11 +14,22 @@ from nexrun.ledger.database import Database, LedgerError, connect
 from nexrun.ledger.models import Node, Pause
 from nexrun.scheduler.io_thread import IOThread
 from nexrun.scheduler.offline import OfflineClaims, OfflineMarker
-from nexrun.scheduler.writer import OpenLedger
 from nexrun.system.state import StateFolder
 
 # How long a statement may wait for a lock on the file, or for the server.
 _FILE_LOCK_SECONDS, _SERVER_WRITE_SECONDS, _SERVER_READ_SECONDS = 1.0, 5.0, 60.0
+
+
+class OpenLedger(NamedTuple):
+    """A connection and a thread for writing, and the same for reading."""
+
+    me: Node
+    db: Database
+    thread: IOThread
+    reader_db: Database
+    reader_thread: IOThread
+    offline: OfflineClaims | None = None
+    pauses: Mapping[str, Pause] = {}
 
 
 def open_ledger(state: StateFolder, url: str, app_name: str, role: str) -> OpenLedger:

@@ -17,11 +17,12 @@ from nexrun.scheduler.events import Event, Events
 from nexrun.scheduler.executor import Executor
 from nexrun.scheduler.lease import Lease
 from nexrun.scheduler.membership import Membership
+from nexrun.scheduler.open_ledger import OpenLedger
 from nexrun.scheduler.overdue import OverdueCheck
 from nexrun.scheduler.pruner import Pruner
 from nexrun.scheduler.run import Run, Source
 from nexrun.scheduler.worker_handle import WorkerHandle
-from nexrun.scheduler.writer import LedgerWriter, OpenLedger
+from nexrun.scheduler.writer import LedgerWriter
 from nexrun.system.hostlocks import HostLocks
 from nexrun.system.logs import log
 from nexrun.tasks.spec import TaskSpec

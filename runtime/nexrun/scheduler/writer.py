@@ -4,18 +4,18 @@ When a write fails or hangs, as on a full disk, the writer goes offline: it keep
 tries again every second, and has `offline.py` grant this host's own claims meanwhile.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from math import inf
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from nexrun.ledger.batch import WriteRequest, WriteResult, write
 from nexrun.ledger.database import Database, LedgerError, LedgerFormatError
-from nexrun.ledger.models import Alert, Claim, Node, Pause, RunRecord, TaskState
+from nexrun.ledger.models import Alert, Claim, RunRecord, TaskState
 from nexrun.ledger.transaction import WriteTransaction
-from nexrun.scheduler.io_thread import IOThread, OnDone
-from nexrun.scheduler.offline import OfflineClaims
+from nexrun.scheduler.io_thread import OnDone
+from nexrun.scheduler.open_ledger import OpenLedger
 from nexrun.system.logs import log
 from nexrun.timers.clock import Clock, Waiter
 
@@ -26,18 +26,6 @@ _RETRY_SECONDS = 1.0
 _CLOSE_TIMEOUT_SECONDS = 8.0
 # A write to SQLite that takes longer is a fault of the disk. It cannot be broken off.
 SLOW_WRITE_SECONDS, _SLOW_SECONDS_PER_ROW = 3.0, 50e-6
-
-
-class OpenLedger(NamedTuple):
-    """An open ledger: a connection and a thread for writing, and the same for reading."""
-
-    me: Node
-    db: Database
-    thread: IOThread
-    reader_db: Database
-    reader_thread: IOThread
-    offline: OfflineClaims | None = None
-    pauses: Mapping[str, Pause] = {}
 
 
 class Listener(Protocol):

@@ -17,8 +17,8 @@ from nexrun.observers.event_hooks import EventForwarder
 from nexrun.operations.ledger_api import pick
 from nexrun.registry import Registry
 from nexrun.scheduler.io_thread import InlineThread
+from nexrun.scheduler.open_ledger import OpenLedger
 from nexrun.scheduler.scheduler import Scheduler
-from nexrun.scheduler.writer import OpenLedger
 from nexrun.tasks.task import Task
 from nexrun.testing.fakes import Fake, SimulatedWriter, VirtualTimers
 from nexrun.testing.hybrid_clock import HybridClock
