@@ -177,8 +177,9 @@ schedule.call(hold).name("daily").daily_at(soon).retry(2).lock("db")
 def test_apps_and_environments_that_share_a_database_stay_apart(host):
     production, staging = host("a", TICKING), host("b", TICKING, serve=False)
     staging.env["NEXRUN_ENV"] = "staging"
-    message = staging.refuses("serve")
-    assert "belongs to the environment 'production'" in message and "NEXRUN_NAME" in message
+    for command in (["serve"], ["schedule:pause"], ["schedule:run", "shared"]):
+        message = staging.refuses(*command)
+        assert "belongs to the environment 'production'" in message and "NEXRUN_NAME" in message
     source = staging.folder / "app.py"
     source.write_text(source.read_text().replace("App()", 'App(name="Shop-Staging")'))
     staging.daemon = staging.serve()
@@ -196,7 +197,7 @@ def test_hosts_that_disagree_are_named(host):
     status = a.json("status")
     assert status["disagreeing"] == {"report": ["a"]}
     assert status["lacking"] == {"local": ["b"], "shared": ["b"]}
-    assert "report on a" in a.run("status").stdout
+    assert "report has a schedule that is not in force on a" in a.run("status").stdout
 
 
 def test_a_publication_of_all_tables_has_no_effect(host, postgres, postgres_url):

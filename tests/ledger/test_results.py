@@ -3,8 +3,8 @@ from functools import partial
 import pytest
 
 from nexrun.errors import NotFound
-from nexrun.ledger import controls, locks, nodes, queries, results, waits
-from nexrun.ledger.models import MANUAL, Pause
+from nexrun.ledger import alerts, controls, locks, nodes, queries, results, waits
+from nexrun.ledger.models import MANUAL, Alert, Pause
 from nexrun.operations.ledger_api import LedgerAPI
 from nexrun.operations.why import why
 from tests.ledger.writing import DAY, HOUR, SECOND, seconds
@@ -49,6 +49,13 @@ def test_trouble_is_news_once_for_the_whole_fleet(node, rival, t0):
     assert node.read(queries.troubles) == {}
 
 
+def test_alerts_for_a_url_that_is_gone_go_to_the_others(node, t0):
+    node.write(alerts=[Alert("worker_failed")], receivers=["typo"])
+    node.write(queries=[alerts.readdress], receivers=["mail", "chat"])
+    assert set(node.read(alerts.undelivered)) == {"mail", "chat"}
+    assert node.call(alerts.take, "mail", False).alerts == [Alert("worker_failed")]
+
+
 def test_a_task_is_overdue_once_its_last_success_is_too_old(node, t0):
     def register(name, limit):
         task = node.register(t0, lambda t: t.every_second().expect_success_every(limit), name)
@@ -71,6 +78,7 @@ def test_a_lock_lasts_until_its_run_is_recorded(node, rival, t0):
     assert node.write(locks=[("db", first.id)]).lock_holders == {"db": first.id}
     assert rival.write(locks=[("db", second.id)]).lock_holders == {"db": first.id}
     node.write(results=[node.end(first)])
+    assert node.write(locks=[("db", first.id), ("db", second.id)]).lock_holders == {}
     assert rival.write(locks=[("db", second.id)]).lock_holders == {"db": second.id}
 
 
@@ -79,7 +87,7 @@ def test_recovering_a_dead_node_frees_locks_and_interrupts_runs(node, rival, t0)
     node.call(locks.keep, [("db", record.id)])
     rival.call(nodes.recover_dead_node, node.me)
     assert [(r.outcome, r.reason) for r in node.rows()] == [("interrupted", nodes.DIED)]
-    assert rival.write(locks=[("db", 99)]).lock_holders.get("db", 99) == 99
+    assert node.read(lambda db: db.query("SELECT * FROM locks")) == []
     assert [peer.host for peer in rival.read(nodes.not_stopped)] == ["two"]
 
     assert node.write(results=[node.end(record)]).taken_for_dead  # it was only frozen

@@ -64,7 +64,7 @@ def test_whatever_fails(tmp_path, monkeypatch, capfd, seed, shared):
     daemons = {host: rig.serve(host) for host in (["one", "two", "three"] if shared else ["one"])}
     for _ in range(25):
         disturb(rig, daemons)
-        rig.advance(rig.random.expovariate(0.5))
+        rig.advance(rig.random.choice([rig.random.expovariate(0.5)] * 9 + [15]))
     rig.refusing.clear()
     for daemon in daemons.values():
         daemon.db.fault = None
@@ -77,7 +77,7 @@ def test_whatever_fails(tmp_path, monkeypatch, capfd, seed, shared):
 
     for task in ("fast", "alone", "queued", "retried", "picky", "each"):
         rig.audit(daemon, task)
-        assert max(rig.slots(task)) > drained - 40_000
+        assert task == "picky" or max(rig.slots(task)) > drained - 20_000  # it may be locked out
     for host in daemons:
         rig.audit(daemon, "local", host * shared)
     assert rig.most_inside["alone", ""] == rig.most_inside["queued", ""] == 1

@@ -55,6 +55,20 @@ def test_a_slot_that_both_schedules_have_is_caught_up_or_missed(tmp_path, downti
     assert minutes(rig) == [(1, outcome)]
 
 
+def test_shared_slots_are_caught_up_one_at_a_time(tmp_path):
+    def every(period):
+        return lambda task: task("job", takes=0.1).every(period).catch_up("1h", every=True)
+
+    rig = Rig(tmp_path, every("1m"))
+    rig.serve().stop()
+    rig.advance(21 * 60 + 5)
+    rig.define = every("2m")
+    rig.serve()
+    rig.advance(5)
+    assert minutes(rig) == [(minute, "succeeded") for minute in range(2, 21, 2)]
+    assert rig.most_inside["job", ""] == 1
+
+
 def test_a_task_that_was_unscheduled_has_missed_nothing(tmp_path):
     define = lambda task: task("job").every("1m")  # noqa: E731
     rig = Rig(tmp_path, define)
@@ -95,3 +109,18 @@ def test_a_host_that_goes_back_to_an_earlier_schedule_introduces_it_again(tmp_pa
     first.start_worker()
     rig.advance(180)
     assert minutes(rig) == [(1, "succeeded")]
+
+
+@pytest.mark.parametrize(
+    ("mine", "expected"),
+    [("08:01:10", "succeeded"), ("08:00:50", "succeeded"), ("09:00", "missed")],
+)
+def test_a_slot_of_a_dead_hosts_schedule_is_made_up_for_or_missed(tmp_path, mine, expected):
+    rig = Rig(tmp_path, at(mine), shared=True)
+    rig.serve("one")
+    rig.define = at("08:01")
+    doomed = rig.serve("two")
+    rig.advance(45)
+    doomed.kill()
+    rig.advance(120)
+    assert [row.outcome for row in rig.rows("job")] == [expected]

@@ -45,6 +45,18 @@ def test_an_alert_outlasts_its_daemon_and_its_receivers_outage(rigs, end):
     assert "could not be delivered for" in rig.receivers["mail"][0][1].body
 
 
+def test_an_alert_for_a_wrong_url_goes_to_the_corrected_one(rigs):
+    rig = rigs(lambda task: task("job", fails=always).once_at(SOON))
+    rig.receivers, rig.refusing = {"typo": []}, {"typo"}
+    daemon = rig.serve()
+    rig.advance(3)
+    daemon.stop()
+    rig.receivers = {"mail": []}
+    rig.serve()
+    rig.advance(35)
+    assert rig.titles() == ["job is failing"] and not rig.db.query("SELECT 1 FROM alerts")
+
+
 def test_another_host_delivers_what_a_dead_one_could_not(rigs):
     rig = rigs(lambda task: task("job", fails=always).once_at(SOON), shared=True)
     rig.refusing = {"mail"}
@@ -104,7 +116,18 @@ def test_a_clock_that_is_set_back_is_trouble_with_a_cause(rigs):
     assert rig.titles() == ["job is overdue", "job has recovered"]
 
 
-def test_what_can_never_run_again_stops_counting_and_is_pruned_in_time(rigs):
+def test_what_a_host_without_receivers_decides_is_sent_by_one_that_has_some(rigs):
+    rig = rigs(lambda task: task("job", fails=always).once_at(SOON), shared=True)
+    receivers, rig.receivers = rig.receivers, {}
+    rig.serve("silent")
+    rig.advance(3)
+    rig.receivers = receivers
+    rig.serve("two")
+    rig.advance(35)
+    assert rig.titles() == ["job is failing"]
+
+
+def test_what_can_never_run_again_stops_counting_and_is_pruned_in_time(rigs, capfd):
     def define(both, task):
         task("finished", fails=always).once_at(SOON)
         task("yearly", fails=always).cron("1 8 15 1 *")
@@ -122,3 +145,4 @@ def test_what_can_never_run_again_stops_counting_and_is_pruned_in_time(rigs):
         rig.clock.step(days * DAY)
         rig.advance(700)
         assert list(queries.troubles(rig.db)) == ["yearly"] and len(queries.names(rig.db)) == names
+    assert "could not be pruned" not in capfd.readouterr().err

@@ -164,3 +164,91 @@ def test_a_released_run_can_be_killed(rigs):
     rig.serve()
     rig.advance(30)
     assert story(rig, "job") == [("cancelled", 1)] and not rig.db.query("SELECT 1 FROM locks")
+
+
+@pytest.mark.parametrize("crash", [False, True])
+def test_a_host_that_is_taken_for_dead_repeats_none_of_its_own_runs(rigs, crash):
+    def define(task):
+        task("holder", takes=20).once_at(SOON).lock("l").on_every_server()
+        task("waiter").once_at(SOON).lock("l", wait="1h").on_every_server()
+        task("retries", fails=at_first).once_at(SOON).retry(1, 20).on_every_server()
+
+    rig = rigs(define, shared=True)
+    cut, _ = rig.serve("cut"), rig.serve("other")
+    rig.advance(3)
+    cut.db.fault = "down"
+    rig.advance(70)
+    cut.db.fault = None
+    if crash:
+        cut.kill(), rig.serve("cut")
+    rig.advance(40)
+    assert (len(rig.slots("waiter", "cut")), len(rig.slots("retries", "cut"))) == (1, 2)
+    assert not queries.running(rig.db)
+
+
+def test_a_last_slot_runs_though_the_host_that_it_falls_to_has_died(rigs):
+    rig = rigs(lambda task: [task(f"t{n}").once_at(SOON.replace(second=5)) for n in range(8)], True)
+    _, doomed = rig.serve("one"), rig.serve("two")
+    rig.advance(4)
+    doomed.kill()
+    rig.advance(2)
+    assert [len(rig.slots(f"t{n}")) for n in range(8)] == [1] * 8
+
+
+def test_a_crash_and_a_clock_that_is_set_back_repeat_nothing(rigs):
+    rig = rigs(lambda task: task("job", takes=99).once_at(SOON))
+    daemon = rig.serve()
+    rig.advance(20)
+    daemon.kill()
+    rig.clock.step(-60_000)
+    rig.serve()
+    rig.advance(90)
+    assert len(rig.slots("job")) == 1
+
+
+@ENDS
+@LEDGERS
+def test_retries_whose_locks_have_changed_take_the_new_ones(rigs, end, shared):
+    def define(locks, task):
+        for name, its in locks.items():
+            job = task(name, takes=1, fails=at_first).once_at(SOON).retry(1, backoff=10, cap=10)
+            for lock in its:
+                job.lock(lock)
+
+    rig = rigs(partial(define, {"x": "a", "y": "b"}), shared)
+    daemon = rig.serve()
+    rig.advance(3)
+    rig.define = partial(define, {"x": "ab", "y": "ab"})
+    restart(rig, daemon, end)
+    rig.advance(30)
+    assert story(rig, "x") == story(rig, "y") == [("succeeded", 2)]
+    first, second = sorted(rig.rows(name)[0].finished for name in "xy")
+    assert second - first >= 999
+
+
+def test_a_run_that_is_cut_while_its_daemon_serves_keeps_its_locks(rigs):
+    def define(task):
+        task("job", takes=9).once_at(SOON).retry(1).lock("l")
+        task("rival").every("10ms").lock("l").starting(SOON.replace(second=2))
+
+    rig = rigs(define)
+    executor = rig.serve().scheduler.executor
+    rig.advance(3)
+    executor.interrupt(executor.find(1), "its worker had grown too large")
+    rig.advance(5)
+    assert len(rig.slots("job")) == 2 and not rig.slots("rival")
+
+
+def test_a_retry_waits_for_the_only_host_that_has_its_task(rigs):
+    define = lambda task: task("job", fails=at_first).once_at(SOON).retry(1, "10m")  # noqa: E731
+    rig = rigs(define, shared=True)
+    only = rig.serve("only")
+    rig.define = lambda task: task("other").hourly()
+    rig.serve("peer")
+    rig.advance(3)
+    only.stop()
+    rig.advance(200)
+    rig.define = define
+    rig.serve("only")
+    rig.advance(420)
+    assert story(rig, "job") == [("succeeded", 2)]

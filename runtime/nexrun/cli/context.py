@@ -87,7 +87,7 @@ class CliContext:
     @contextmanager
     def ledger(self, writing: bool = False) -> "Iterator[LedgerAPI]":
         """Reading leaves no ledger behind where there was none, and nothing here migrates one."""
-        from nexrun.ledger import schema
+        from nexrun.ledger import nodes, schema
         from nexrun.operations.ledger_api import LedgerAPI
 
         db = self._db
@@ -101,6 +101,8 @@ class CliContext:
         with db.transaction(writing):
             if not found and not schema.format_of(db):
                 schema.migrate(db)
+            if writing:
+                nodes.check_environment(db)
             yield LedgerAPI(db, self.state)
 
 

@@ -60,7 +60,7 @@ def _cells(row: RunRow) -> dict[str, object]:
         format_duration((row.finished - row.started) / 1000) if row.started and row.finished else ""
     )
     slots = f"{row.count:,} slots" if row.count > 1 else ""
-    attempt = f"attempt {row.attempt}" if row.attempt > 1 else ""
+    attempt = f"attempt {row.attempt}" if row.attempt > 1 and not row.waiting else ""
     return {
         "Run": row.id,
         "Task": row.task,

@@ -65,7 +65,7 @@ def run(
     if as_json:
         show_json(result)
     elif result.get("waiting"):
-        echo_err(f"Run {result['id']} is stored, for a daemon to go on with: {result['waiting']}")
+        echo_err(f"Run {result['id']} is left to the next daemon. Waiting: {result['waiting']}")
     else:
         if result["traceback"]:
             echo_err(result["traceback"])

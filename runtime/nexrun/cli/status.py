@@ -10,6 +10,7 @@ from nexrun.cli.display import coloured, echo, echo_err, json_option, show_json,
 from nexrun.errors import Unavailable
 from nexrun.text import plural, shorten
 from nexrun.triggers.durations import format_duration
+from nexrun.version import __version__
 
 _EXIT_CODES = {"healthy": 0, "unhealthy": 1, "not running": 3}
 
@@ -30,14 +31,16 @@ def status(context: CliContext, as_json: bool) -> None:
         click.echo(coloured(found["state"]))
         for problem in found["problems"]:
             echo(f"  {problem}")
-        for label, text in _facts(found) if "tasks" in found else ():
+        if found.get("version", __version__) != __version__:
+            echo(f"The daemon is nexrun {found['version']}, not {__version__}; restart it.")
+        for label, text in _facts(found) if found.get("version") == __version__ else ():
             echo(f"{label:<8} {text}")
     sys.exit(_EXIT_CODES[found["state"]])
 
 
 def _facts(found: dict) -> list[tuple[str, str]]:  # type: ignore[type-arg]
     work = f"{plural(found['tasks'], 'task')}, {found['running']:,} running"
-    if waiting := found.get("waiting"):
+    if waiting := found["waiting"]:
         work += f" ({waiting:,} of them waiting)"
     facts = [
         ("Up", f"{format_duration(found['uptime'])} on {found['host']}, nexrun {found['version']}"),
@@ -49,8 +52,11 @@ def _facts(found: dict) -> list[tuple[str, str]]:  # type: ignore[type-arg]
     for label, names in (("Missed", missed), ("Paused", paused)):
         if names:
             facts.append((label, shorten(", ".join(names), 300)))
-    for label, key, words in (("Differs", "disagreeing", "on"), ("Partial", "lacking", "not on")):
-        if tasks := found.get(key):
+    for label, key, words in (
+        ("Differs", "disagreeing", "has a schedule that is not in force on"),
+        ("Partial", "lacking", "is not on"),
+    ):
+        if tasks := found[key]:
             each = (f"{name} {words} {', '.join(hosts)}" for name, hosts in tasks.items())
             facts.append((label, shorten("; ".join(each), 300)))
     for hold in found["held"]:

@@ -357,7 +357,7 @@ class Daemon:
         if not self._stopping:
             self._stopping = True
             self._systemd.notify(STOPPING=1, STATUS="Waiting for runs to end")
-            log.info("stopping: a second signal cancels the runs that are running")
+            log.info("stopping: a second signal cuts the runs that are under way")
             self._clock.soon(self._check)
         if self._has_runtime:
             self._runtime.stop(timeout)

@@ -54,6 +54,21 @@ def store(tx: WriteTransaction) -> None:
         tx.db.execute_with_rows("id content receiver", sql, rows, tx.me.host, tx.now)
 
 
+def readdress(tx: WriteTransaction) -> None:
+    """What this host has for a URL that it no longer has, as after a typo, goes to its others."""
+    marks = ", ".join("?" * len(tx.receivers))
+    orphans, values = (
+        f"alerts WHERE host = ? AND receiver NOT IN ({marks})",
+        (tx.me.host, *tx.receivers),
+    )
+    for receiver in tx.receivers:
+        sql = f"""INSERT INTO alerts (receiver, id, content, host, created, daemon)
+            SELECT ?, id, content, host, created, {NOBODY} FROM {orphans} ON CONFLICT DO NOTHING"""
+        tx.db.query(sql, receiver, *values)
+    if tx.receivers:
+        tx.db.query(f"DELETE FROM {orphans}", *values)
+
+
 def take(tx: WriteTransaction, receiver: str, at_once: bool) -> Parcel | float | None:
     """The next message; or the seconds until there may be one; or None if nothing is stored."""
     db, me = tx.db, tx.me.id

@@ -98,12 +98,16 @@ def withdraw(tx: WriteTransaction, keys: Iterable[int]) -> None:
     tx.db.execute_with_rows("id host", _DELETE, [(key, tx.me.host) for key in keys])
 
 
-def of_other_hosts(tx: WriteTransaction, keys: Collection[int]) -> set[int]:
-    """Those of these tasks that another live host has."""
+def of_other_hosts(tx: WriteTransaction, keys: Collection[int], live: bool = True) -> set[int]:
+    """Those of these tasks that another host has; or, unless `live`, had when it was last up."""
     if not (keys and tx.db.shared):
         return set()
-    others = _roles(tx.db).keys() - {tx.me.host}
-    return {key for key, hosts in _read(tx.db, keys).items() if not others.isdisjoint(hosts)}
+    roles, me = _roles(tx.db), tx.me.host
+    return {
+        key
+        for key, hosts in _read(tx.db, keys).items()
+        if any(host != me and (host in roles or not live) for host in hosts)
+    }
 
 
 def disagreements(db: Database) -> Disagreements:

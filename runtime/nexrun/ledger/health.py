@@ -41,7 +41,9 @@ def update(tx: WriteTransaction) -> None:
             task.since = (task.since or tx.now) if rank else None
             task.rank, task.reason, changed[key] = rank, reason, task
             tx.health_changes.append(HealthChange(HEALTH[rank], task.name, reason, record))
-            if task.damper.on_change(bool(rank), tx.now) and tx.receivers:
+            if rank and tx.db.shared and not tx.receivers:  # a host that has some will `remind`
+                task.damper.failures, task.damper.alert_at = task.damper.failures + 1, tx.now
+            elif task.damper.on_change(bool(rank), tx.now) and tx.receivers:
                 run = alerts.run_facts(record) if record else None
                 tx.alerts.append(Alert(f"task_{HEALTH[rank]}", task.name, reason, run))
     _write(tx, changed)

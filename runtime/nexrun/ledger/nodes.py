@@ -1,5 +1,7 @@
 """The schedulers that share a ledger: which are alive, and what the dead left behind."""
 
+import os
+
 from nexrun.config import environment
 from nexrun.ledger import definitions, models, waits
 from nexrun.ledger.database import Database, LedgerAccessError
@@ -8,6 +10,7 @@ from nexrun.ledger.queries import last_served
 from nexrun.ledger.transaction import WriteTransaction
 from nexrun.system.hostlocks import HostLocks
 from nexrun.system.state import StateFolder, boot_id
+from nexrun.triggers.zones import DAY
 
 DIED = "the daemon died during the run"
 _MAX_STOPPED_KEPT = 1000
@@ -38,8 +41,9 @@ def join(tx: WriteTransaction) -> int | None:
     """Returns the last moment at which a daemon is known to have been serving."""
     db, me = tx.db, tx.me
     if db.shared and me.role == "serve":
-        _claim_for_environment(db)
+        db.query("UPDATE meta SET environment = ? WHERE environment = ''", environment())
         definitions.rejoin(tx)
+    check_environment(db, even_by_default=me.role == "serve")
     db.query("DELETE FROM daemons WHERE id = ?", me.id)
     last = last_served(db)
     db.query("INSERT INTO daemons VALUES (?, ?, ?, ?, ?, ?, ?, NULL)", *me[:6], tx.now)
@@ -66,6 +70,15 @@ def recover_dead_node(tx: WriteTransaction, node: Node) -> None:
     _remove(tx, node.id, DIED, node.seen)
 
 
+def recover_leftovers(tx: WriteTransaction) -> None:
+    """Runs that other hosts left with a dead node of this host, or a day ago with any."""
+    sql = """SELECT id, host, stopped FROM daemons WHERE stopped IS NOT NULL
+        AND id IN (SELECT daemon FROM runs WHERE outcome = 'running')"""
+    for node, host, stopped in tx.db.query(sql):
+        if host == tx.me.host or tx.now - stopped >= DAY:
+            waits.recover(tx, node, DIED, stopped)
+
+
 def leave(tx: WriteTransaction) -> None:
     _remove(tx, tx.me.id, "the daemon stopped before the run could be ended", tx.now)
 
@@ -77,10 +90,11 @@ def _remove(tx: WriteTransaction, node: int, reason: str, when: int) -> None:
     tx.db.query("UPDATE daemons SET stopped = ? WHERE id = ?", when, node)
 
 
-def _claim_for_environment(db: Database) -> None:
-    """Staging and production would otherwise take each other's slots."""
-    db.query("UPDATE meta SET environment = ? WHERE environment = ''", mine := environment())
-    if (owner := db.value("SELECT environment FROM meta")) != mine:
+def check_environment(db: Database, even_by_default: bool = False) -> None:
+    """Staging would take production's slots. An operator's shell often has no NEXRUN_ENV."""
+    if not (db.shared and db.format != 1 and (even_by_default or os.environ.get("NEXRUN_ENV"))):
+        return
+    if (owner := db.value("SELECT environment FROM meta")) not in ("", mine := environment()):
         schema = db.value("SELECT quote_ident(current_schema())")
         raise LedgerAccessError(
             f"the ledger {db.name} belongs to the environment {owner!r}, and NEXRUN_ENV is "

@@ -17,7 +17,7 @@ _CHUNK = 1024  # memory that a larger one took would never be given back
 _COLUMNS = "name scope id cursor spent fingerprint zone keep_runs keep_days retries"
 _KNOWN = """
     SELECT tasks.name, tasks.scope, id, cursor, spent, fingerprint,
-        zone, keep_runs, keep_days, retries
+        zone, keep_runs, keep_days, retries, contested
     FROM v CROSS JOIN tasks WHERE tasks.name = v.name"""
 _SAVE = f"""
     INSERT INTO tasks ({_COLUMNS.replace(" ", ", ")}, since)
@@ -56,7 +56,8 @@ def unregister(tx: WriteTransaction, names: Collection[tuple[str, str]]) -> None
 def _register(tx: WriteTransaction, tasks: Sequence[TaskState]) -> list[Registration]:
     db = tx.db
     names = list({(task.spec.name,): None for task in tasks})
-    known = {row[:2]: row[2:] for row in db.execute_with_rows("name", _KNOWN, names)}
+    rows = db.execute_with_rows("name", _KNOWN, names)
+    known, contested = {row[:2]: row[2:-1] for row in rows}, {row[2] for row in rows if row[-1]}
     reached = _reached(known, tx.now) if db.shared else {}
     keys = {name: row[0] for name, row in known.items()}
     last_key = db.value("SELECT max(id) FROM tasks") or 0
@@ -81,7 +82,9 @@ def _register(tx: WriteTransaction, tasks: Sequence[TaskState]) -> list[Registra
             cursor, already_run = row[1], read_spans(row[2])
             if row[3] != task.fingerprint:
                 gap = cursor, task.cursor
-                schedule_changes.account_for(tx, task, key, row[3], gap, already_run)
+                schedule_changes.account_for(
+                    tx, task, key, row[3], gap, already_run, key in contested
+                )
                 cursor = task.cursor and max(cursor, task.cursor)
             if cursor > tx.now + _MAX_AHEAD_MS:
                 cursor, already_run = tx.now, _rewind(tx, task, key, cursor, already_run)

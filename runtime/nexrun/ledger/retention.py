@@ -39,9 +39,9 @@ def task_keys(db: Database, after: int, limit: int) -> list[int]:
 
 def expired(db: Database, task: int, now: float) -> list[int]:
     """The next runs that the task's `keep` settings let go."""
-    runs, days, pruned = db.query(
-        "SELECT keep_runs, keep_days, pruned FROM tasks WHERE id = ?", task
-    )[0]
+    if not (found := db.query("SELECT keep_runs, keep_days, pruned FROM tasks WHERE id = ?", task)):
+        return []  # it has just been deleted
+    [(runs, days, pruned)] = found
     old = int(now - days * DAY)
     rows = db.query_as_json("id", f"({_SURPLUS}) surplus", task, pruned, task, runs)
     rows += db.query_as_json("id", f"({_AGED}) aged", task, old, old, task, old, old, 2**62)

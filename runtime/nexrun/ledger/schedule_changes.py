@@ -2,6 +2,9 @@
 
 Those are caught up or missed, as if nothing had changed. The new schedule's other slots were never
 due. To tell them apart, the ledger keeps each schedule that is in force.
+
+In a fleet, the old schedule may have been that of a host that died. If it had slots that nobody
+ran, the new schedule's slots of that time stand in for them; or else they are missed.
 """
 
 from collections.abc import Iterable, Sequence
@@ -9,13 +12,15 @@ from functools import lru_cache
 
 from nexrun.ledger import claims, waits
 from nexrun.ledger.database import Database
-from nexrun.ledger.models import NO_DAEMON, Span, TaskState
+from nexrun.ledger.models import NO_DAEMON, MissReason, Span, TaskState
 from nexrun.ledger.spans import within, without
 from nexrun.ledger.transaction import WriteTransaction
 from nexrun.triggers.fingerprint import from_json, to_json
 from nexrun.triggers.trigger import Trigger
 
 _MAX_STEPS = 2000
+_UNCLAIMED_MS = 1000  # after which no live host would still be about to claim a slot
+_HOST_GONE = MissReason("the hosts that had this schedule were down")
 
 
 def remember(db: Database, tasks: Iterable[TaskState]) -> None:
@@ -32,16 +37,34 @@ def forget_unused(db: Database) -> None:
 
 
 def account_for(
-    tx: WriteTransaction, task: TaskState, key: int, old: str, gap: Span, ran: Sequence[Span]
+    tx: WriteTransaction,
+    task: TaskState,
+    key: int,
+    old: str,
+    gap: Span,
+    ran: Sequence[Span],
+    was_contested: bool,
 ) -> None:
     """Those that may still run become released runs, to which their adopter applies the window."""
     spec, unrecorded = task.spec, claims.unrecorded_for(tx, task)
-    if spec.trigger.latest(*gap) is None:
+    if spec.trigger.latest(*gap) is None and not was_contested:
         return
     content = tx.db.value("SELECT content FROM schedules WHERE fingerprint = ?", old)
     if content is None or (before := from_json(content, old)) is None:
         return
-    spans = [part for span in _shared(before, spec.trigger, *gap) for part in without(span, ran)]
+    shared = _shared(before, spec.trigger, *gap)
+    if was_contested and before.latest(gap[0], min(gap[1], tx.now - _UNCLAIMED_MS)) is not None:
+        shared = [gap]
+        if spec.trigger.latest(*gap) is None:
+            claims.record_gaps(
+                tx,
+                TaskState(spec._replace(trigger=before), task.scope, old, 0),
+                key,
+                shared,
+                _HOST_GONE,
+            )
+            return
+    spans = [part for span in shared for part in without(span, ran)]
     oldest = max(
         tx.now - int(spec.policy.catch_up * 1000) - 1000, unrecorded[1] if unrecorded else 0
     )
@@ -55,7 +78,7 @@ def account_for(
     lost = [part for span in spans for part in without(span, [(due[0] - 1, gap[1])] if due else [])]
     claims.record_gaps(tx, task, key, lost, NO_DAEMON)
     ids = claims.open_runs(tx, key, due)
-    waits.release_unstarted(tx.db, ids, NO_DAEMON.text, 0)
+    waits.release_unstarted(tx.db, ids, NO_DAEMON.text, waits.AT_ITS_SLOT)
 
 
 @lru_cache(maxsize=256)

@@ -17,7 +17,10 @@ from nexrun.text import storable
 from nexrun.triggers.zones import DAY
 
 TASK_GONE = "its task is no longer defined"
+AT_ITS_SLOT = 0
+"""In the place of the time of a release: its catch-up window counts from its slot."""
 _MAX_ADOPTED = 2000  # at a time
+_RESTART_MS = 60_000  # for which a host that has a run's task may be away
 
 _PROGRESS = """
     UPDATE runs SET attempt = v.attempt,
@@ -84,17 +87,25 @@ def release_unstarted(db: Database, ids: Sequence[int], reason: str, when: int) 
 
 
 def recover(tx: WriteTransaction, node: int, reason: str, last_seen: int) -> None:
-    """Deal with the runs of a node that is gone. Each goes on elsewhere, or is a failure."""
+    """Deal with the runs of a node that is gone. Each goes on elsewhere, or is a failure.
+
+    A host that is only cut off goes on with its `on_every_server` runs. So those that could go on
+    are left to that host for a day: see `nodes.recover_leftovers`.
+    """
     waiting, early, retried, failed = [], [], [], []
-    for id, key, slot, attempt, started, retries, _, waits in tx.db.query(_OF_NODE, node, 0, 2**62):
-        if waits:
-            waiting.append(id)
-        elif started == slot > tx.now:  # it was claimed ahead
-            early.append(id)
-        elif attempt <= retries:
-            retried.append((id, past_attempt(attempt, "interrupted", reason, None, None, "")))
-        else:
+    for id, key, slot, attempt, started, retries, scope, waits in tx.db.query(
+        _OF_NODE, node, 0, 2**62
+    ):
+        if not waits and attempt > retries and not last_seen <= tx.now < slot == started:
             failed.append((id, key))
+        elif scope not in ("", tx.me.host) and tx.now - last_seen < DAY:
+            continue
+        elif waits:
+            waiting.append(id)
+        elif last_seen <= tx.now < slot == started:  # it was claimed ahead
+            early.append(id)
+        else:
+            retried.append((id, past_attempt(attempt, "interrupted", reason, None, None, "")))
     for id, cut in retried:
         before = json.loads(tx.db.value("SELECT attempts FROM details WHERE run = ?", id) or "[]")
         tx.db.execute_with_rows("run attempts", _CUT, [(id, json.dumps([*before, cut]))])
@@ -117,7 +128,7 @@ def recover_unconfirmed(tx: WriteTransaction, ids: Span) -> None:
         else:  # it may have been granted offline instead
             unknown.append((id, key))
     release(tx.db, waiting, tx.now)
-    release_unstarted(tx.db, unstarted, reason, 0)
+    release_unstarted(tx.db, unstarted, reason, AT_ITS_SLOT)
     _fail(tx, unknown, "interrupted", reason)
 
 
@@ -139,12 +150,10 @@ def adopt(
     """Take the released runs of these tasks, and fail those of tasks that no host has."""
     db, me = tx.db, tx.me
     adopted: list[Adopted] = []
-    foreign = []
+    foreign, relocked = [], []
     for id, key, name, scope, slot, kind, attempt, started, *wait, released in db.query(_RELEASED):
         if (task := tasks.get(name)) is None or task.scope != scope:
-            # Its host may only be restarting. One for every server stays on its own.
-            grace = DAY if scope not in ("", me.host) else 60_000 if db.shared else -1
-            foreign += [(id, key)] if tx.now > released + grace else []
+            foreign.append((id, key, scope, max(released, wait[1] or slot)))
         elif (task.key or task in tx.new_keys) and id not in in_memory:
             record = RunRecord(task, slot)
             record.id, record.attempt, record.started = id, attempt, started
@@ -154,6 +163,9 @@ def adopt(
             record.attempts, record.holds_fleet_lock = json.loads(attempts), db.shared
             adopted.append(Adopted(record, kind, released, output))
             tx.taken_over.append((id - 1, id))
+            held = {lock for (lock,) in db.query("SELECT name FROM locks WHERE run = ?", id)}
+            if held != task.spec.lock_names:  # keeping some, it could not take the rest in order
+                relocked.append(id)
             if len(adopted) == _MAX_ADOPTED:
                 break
     rows, among = _rows([one.record.id for one in adopted]), "IN (SELECT id FROM v)"
@@ -162,9 +174,21 @@ def adopt(
     )
     db.execute_with_rows("id", f"UPDATE waits SET released = NULL WHERE run {among}", rows)
     db.execute_with_rows("id", f"UPDATE locks SET daemon = ? WHERE run {among}", rows, me.id)
-    elsewhere = definitions.of_other_hosts(tx, {key for _, key in foreign})
-    _fail(tx, [(id, key) for id, key in foreign if key not in elsewhere], "failed", TASK_GONE)
+    db.execute_with_rows("id", f"DELETE FROM locks WHERE run {among}", _rows(relocked))
+    _fail_if_task_is_gone(tx, foreign)
     return adopted
+
+
+def _fail_if_task_is_gone(tx: WriteTransaction, runs: list[tuple[int, int, str, int]]) -> None:
+    """Each is an id, its task's key and scope, and when it was due to go on."""
+    keys = {key for _, key, _, _ in runs}
+    live, known = (definitions.of_other_hosts(tx, keys, live) for live in (True, False))
+    gone = [
+        (id, key)
+        for id, key, scope, due in runs
+        if key not in live and (key not in known or tx.now - due > (DAY if scope else _RESTART_MS))
+    ]
+    _fail(tx, gone, "failed", TASK_GONE)
 
 
 def end(db: Database, ids: Sequence[int], outcome: str, reason: str, now: float | None) -> None:
@@ -190,9 +214,9 @@ def to_be_retried(db: Database) -> set[int]:
 def _fail(tx: WriteTransaction, runs: Sequence[tuple[int, int]], outcome: str, reason: str) -> None:
     finished = None if outcome == "interrupted" else tx.now
     end(tx.db, [id for id, _ in runs], outcome, reason, finished)
-    for _, key in runs:
+    for id, key in runs:
         tx.lost[outcome] += 1
-        tx.report_health(key, "failing", reason)
+        tx.report_health(key, "failing", f"run {id} {outcome}: {reason}")
 
 
 def _rows(ids: Sequence[int]) -> list[tuple[int]]:

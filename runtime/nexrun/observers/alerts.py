@@ -36,8 +36,10 @@ class Alerts:
         scheduler.events.listen(self._on_ledger_change, "ledger_down", "ledger_up")
 
     def send_to(self, receivers: Mapping[str, Notify]) -> None:
-        """By digest. What is stored for an earlier receiver is still delivered."""
+        """By digest."""
         self._writer.receivers = list(receivers)
+        for digest in self._senders.keys() - receivers.keys():
+            self._senders.pop(digest).stopped = True
         for digest, notify in receivers.items():
             if digest not in self._senders:
                 self._senders[digest] = _Sender(
@@ -60,6 +62,7 @@ class Alerts:
     def _poll(self) -> None:
         self._poll_timer = self._clock.call_later(_POLL_SECONDS, self._poll)
         if self._writer.receivers and self._scheduler.scheduling:
+            self._writer.submit(alerts.readdress)
             self._writer.submit(health.remind)
         self._wake_senders()
 
@@ -170,11 +173,9 @@ class _Sender:
     def _try(self, parcel: Parcel) -> bool:
         if self._notify(message_for(parcel, self._clock.wall(), self._describe_hold())):
             return True
-        known = self._digest in self._writer.receivers
-        name = (
-            f"URL number {self._writer.receivers.index(self._digest) + 1}"
-            if known
-            else "an old URL"
-        )
-        log.warning(f"an alert to {name} was not delivered, and will be tried again")
+        if not self.stopped:
+            number = self._writer.receivers.index(self._digest) + 1
+            log.warning(
+                f"an alert to URL number {number} was not delivered, and will be tried again"
+            )
         return False

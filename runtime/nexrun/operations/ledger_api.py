@@ -184,7 +184,8 @@ class LedgerAPI:
     def after_kill(self, ids: Iterable[int]) -> list[Json]:
         found = [self.logs(str(id)) for id in ids]
         for run in found:
-            run["stack"] = run["traceback"]
+            waited = run["attempts"] and run["attempts"][-1]["attempt"] == run["attempt"]
+            run["stack"] = "" if waited else run["traceback"]
         return found
 
     def pauses(self) -> dict[str, Pause]:

@@ -88,10 +88,12 @@ class Claimer:
         if isinstance(group, TriggerGroup):
             del group.tasks[task]
             if not group.tasks:
+                group.deferred = None
                 self._dissolve(group)
 
     def clear(self) -> None:
         for group in list(self._groups.values()):
+            group.deferred = None
             self._dissolve(group)
         self._group_of.clear()
 
@@ -131,9 +133,9 @@ class Claimer:
             self._arm(group, BUSY)
 
     def _dissolve(self, group: TriggerGroup) -> None:
+        """Its deferred claim stays: after a last slot, nothing else would take a dead host's."""
         self._clock.cancel(group.timer)
         self._blocked.pop(group, None)
-        group.deferred = None
         if self._groups.get(group.key) is group:
             del self._groups[group.key]
 

@@ -73,7 +73,9 @@ class Executor:
         self.queue = RunQueue(
             clock, self.admission, self.dispatcher, self._begin, self._waits.confirming
         )
+        self.draining = False
         self._reloads = 0
+        self._catching_up: dict[str, Run] = {}  # by task, the last adopted slot of `every=True`
         self.isolated = IsolatedPool(clock, self.admission, app, state_dir)
         self._processes = ProcessRuns(clock, self.isolated, self._wake, self._note_start)
         self._clock = clock
@@ -98,20 +100,17 @@ class Executor:
         vars(run := Run(record.task, record.slot)).update(vars(record))
         if adopted.output:
             self._output_of(run).add("stdout", adopted.output)
+        self.runs[run], now = None, self._clock.wall()
         if run.started:
-            run.source, run.start_reported, self.runs[run] = Source.RECOVERY, True, None
+            run.source, run.start_reported = Source.RECOVERY, True
             self._begin(run)
-            return
-        if adopted.kind == MANUAL or policy.catch_up_every:
-            run.source = Source.MANUAL if adopted.kind == MANUAL else Source.CATCH_UP
-        late_ms = self._clock.wall() - max(run.slot, adopted.released)
-        if late_ms > max(policy.catch_up * 1000, MAX_LATENESS_MS):
-            self.runs[run] = None
+        elif now - max(run.slot, adopted.released) > max(policy.catch_up * 1000, MAX_LATENESS_MS):
             self._finish(run, Result("missed", run.waiting))
+        elif adopted.kind == MANUAL:
+            run.source = Source.MANUAL
+            self._on_due([run])
         else:
-            early = 0.0 if run.source is Source.MANUAL else (run.slot - self._clock.wall()) / 1000
-            self.runs[run] = None
-            self._clock.call_later(max(early, 0), self._on_due, [run])
+            self._start_adopted_slot(run)
 
     def on_reload(self) -> None:
         """Runs that wait for a retry go on under the new code."""
@@ -163,6 +162,17 @@ class Executor:
             if not run.started and (started := worker.page.started[reply.ticket]):
                 self._note_start(run, started)
         self.dispatcher.on_step_done(worker, reply)
+
+    def _start_adopted_slot(self, run: Run) -> None:
+        early, before = max(0.0, (run.slot - self._clock.wall()) / 1000), None
+        start = partial(self._clock.call_later, early, self._on_due, [run])
+        if run.spec.policy.catch_up_every:  # one at a time
+            run.source, before = Source.CATCH_UP, self._catching_up.get(run.spec.name)
+            self._catching_up[run.spec.name] = run
+        if before is not None and before in self.runs:
+            before.on_finish += (start,)
+        else:
+            start()
 
     def _on_due(self, runs: Sequence[Run]) -> None:
         if runs[0].spec.starts_in_worker:  # as do the others, since they were claimed together
@@ -303,6 +313,10 @@ class Executor:
         self._output_of(run).logged("warning", "attempt failed", fields)
         self._writer.save_progress(run)
         self.admission.leave_places(run)
+        if run.interrupted and not self.draining:  # it can go on here, in another worker
+            run.interrupted, run.cancel_reason, run.cancelled_at = False, None, inf
+            if run.worker is not None:
+                run.worker.detach(run)
 
     def _wait_to_retry(self, run: Run) -> Coroutine[None]:
         clock = self._clock
@@ -320,6 +334,8 @@ class Executor:
     def _move_to_new_code(self, run: Run) -> None:
         if (task := self._tasks.get(run.spec.name)) is None:
             raise RunEnded("failed", TASK_GONE)
+        if task.spec.lock_names != run.spec.lock_names:
+            raise RunReleased("its locks have changed")  # adopting it takes the new ones
         run.spec, run.reloads = task.spec, self._reloads
         if run.worker is not None:
             run.worker.detach(run)

@@ -29,6 +29,7 @@ class PollResult(NamedTuple):
     kills: list[tuple[int, str]]
     now_in_force: list[str]
     now: int
+    saw_leftovers: bool = False
 
 
 class Membership:
@@ -54,7 +55,7 @@ class Membership:
         self._recoverable_tasks: Mapping[str, TaskState] | None = None
         self._has_peers = False
         self._timer = 0
-        self._polled_at = -inf
+        self._polled_at = self._leftovers_due = -inf
         self._online_since = inf
 
     def start(self) -> None:
@@ -118,6 +119,9 @@ class Membership:
             ):
                 found.dead.append(node)
                 nodes.recover_dead_node(tx, node)
+        if tasks is not None and db.shared and self._clock.monotonic() > self._leftovers_due:
+            nodes.recover_leftovers(tx)
+            found = found._replace(saw_leftovers=True)
         if tasks is not None:
             # In this order, since a run enters the second before it leaves the first.
             in_memory = {run.id for run in list(self._executor.runs)} | self._writer.releasing
@@ -128,6 +132,8 @@ class Membership:
 
     def _on_poll(self, found: PollResult) -> None:
         self._has_peers = bool(found.alive)
+        if found.saw_leftovers:
+            self._leftovers_due = self._clock.monotonic() + _IDLE_POLL_SECONDS
         for node in found.dead:
             event = "a daemon had died: its runs are retried, or count as interrupted"
             log.warning(event, host=node.host, pid=node.pid)

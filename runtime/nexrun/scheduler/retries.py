@@ -4,7 +4,6 @@ from math import ceil
 
 from nexrun.ledger.models import past_attempt
 from nexrun.protocol.messages import Result, StepDone
-from nexrun.scheduler.admission import MAX_BACKOFF_SECONDS
 from nexrun.scheduler.run import Run, RunEnded
 from nexrun.text import storable
 from nexrun.triggers.times import moment_text
@@ -39,9 +38,9 @@ def plan(run: Run, failure: Result, now: float, at_least_seconds: float) -> floa
 
 
 def seconds_left(run: Run, now: float) -> float:
-    """No longer than any delay can be, since the clock may have been set back meanwhile."""
-    retry = run.spec.policy.retry
-    return min(((run.due or 0) - now) / 1000, max(retry.cap if retry else 0, MAX_BACKOFF_SECONDS))
+    """No longer than was planned, since the clock may have been set back meanwhile."""
+    due = run.due or 0
+    return (due - max(now, run.attempts[-1].get("finished") or due)) / 1000
 
 
 def with_last_failure(run: Run, ending: Result) -> RunEnded:

@@ -172,7 +172,7 @@ class Scheduler:
 
     def drain(self) -> None:
         """Claim no more slots."""
-        self.draining = True
+        self.draining = self.executor.draining = True
         if self.scheduling:
             self.scheduling = False
             self.membership.recover_for(None)
@@ -202,6 +202,8 @@ class Scheduler:
         for kind, task, reason, record in result.health_changes:
             run = record if isinstance(record, Run) else None
             self.events.emit(Event(f"task_{kind}", task, reason, run))
+        if self.scheduling and any(state.released for state in request.progress.values()):
+            self.membership.poll()
         if result.has_alerts:
             self.on_alerts_stored()
         if result.pauses and self.dispatcher.current is not None:  # they are admitted anew

@@ -137,11 +137,12 @@ class LedgerWriter:
         self, name: str, record: RunRecord, on_done: Callable[[int | None], object]
     ) -> None:
         """Ask for a fleet-wide lock. `on_done` gets its holder's id, or None if that is unknown."""
+        if_free = None if self.db.shared else record.id
         if self.error is None:
             record.holds_fleet_lock = True
             self._next.request.locks.append((name, record.id))
         self._after_next(
-            lambda result: on_done(result.lock_holders.get(name, record.id) if result else None)
+            lambda result: on_done(result.lock_holders.get(name, if_free) if result else None)
         )
 
     def submit(

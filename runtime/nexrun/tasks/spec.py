@@ -40,6 +40,12 @@ class TaskSpec(NamedTuple):
         return self.timing.zone
 
     @property
+    def lock_names(self) -> set[str]:
+        """Those that a run holds once it has started."""
+        own = {f"task {self.name}"} if self.policy.overlap else set()
+        return own | {f"lock {lock.name}" for lock in self.policy.locks}
+
+    @property
     def starts_in_worker(self) -> bool:
         return self.program is None or "filters" in self.hooks or "before" in self.hooks
 

@@ -69,7 +69,7 @@ def summary(row: RunRow, now: int) -> str:
 def remarks(row: RunRow) -> str:
     notes = (
         row.count > 1 and plural(row.count, "slot"),
-        row.attempt > 1 and f"attempt {row.attempt}",
+        row.attempt > 1 and not row.waiting and f"attempt {row.attempt}",
         shorten(row.waiting or row.reason or "", 300),
     )
     return ": ".join(note for note in notes if note)
