@@ -93,6 +93,7 @@ def test_locks_pauses_and_kills_reach_across_hosts(host):
     b.wait_for_notes(file="rival")
 
 
+@pytest.mark.slow
 def test_a_dead_hosts_lock_is_freed_and_its_run_retried(host):
     tasks = HOLDING.replace("()\n", "().retry(1)\n") + TICKING
     a = host("a", tasks)
@@ -141,6 +142,7 @@ def test_a_run_that_only_holds_the_loop_keeps_its_lock(host):
     a.daemon.wait_for_log("run finished", task="held", outcome="succeeded")
 
 
+@pytest.mark.slow
 def test_the_fleet_rides_out_a_crash_of_postgresql(host):
     with Server() as server:
         url = server.new_database()

@@ -160,6 +160,7 @@ def test_a_variable_from_a_hook_reaches_the_import_or_the_forked_child(site):
     assert set(site.wait_for_notes(4)) == {"True"}
 
 
+@pytest.mark.slow
 def test_loading_has_a_limit_of_its_own_and_is_outside_the_deadline(site):
     site.setup = "from nexrun.scheduler import isolated_process as p; p.LOAD_TIMEOUT_SECONDS = 6"
     site.write("""

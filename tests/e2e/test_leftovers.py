@@ -185,6 +185,7 @@ app.schedule(lambda s: s.call({job}).every("50ms").timeout("100ms").without_over
     assert not daemon.log("replaced")
 
 
+@pytest.mark.slow
 def test_a_thread_that_never_ends_keeps_the_locks_until_its_worker_is_replaced(site):
     site.write("""
         import threading

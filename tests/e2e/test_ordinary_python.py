@@ -175,6 +175,7 @@ def test_a_job_may_set_up_logging_itself(site, where, force):
     assert site.notes("job.log") == ["hello"]
 
 
+@pytest.mark.slow
 def test_a_coroutine_that_blocks_the_others_is_a_hold(site, listen):
     alerts = listen()
     site.setup = "from nexrun.scheduler import dispatcher; dispatcher.LONG_HOLD_SECONDS = 4"
@@ -231,6 +232,7 @@ def test_no_signal_breaks_off_a_system_call_of_a_job_that_is_not_due(site):
     assert "app.py:" in daemon.wait_for_log("the loop is held", task="polls")["at"]
 
 
+@pytest.mark.slow
 def test_a_load_that_hangs_says_where(site):
     site.write("import threading\nthreading.Event().wait(600)")
     line = len((site.folder / "app.py").read_text().splitlines())
