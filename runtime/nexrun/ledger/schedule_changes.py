@@ -20,6 +20,7 @@ from nexrun.triggers.trigger import Trigger
 
 _MAX_STEPS = 2000
 _UNCLAIMED_MS = 1000  # after which no live host would still be about to claim a slot
+_WINDOW_MARGIN_MS = 1000  # at the edge of the catch-up window, a run's adopter decides
 _HOST_GONE = MissReason("the hosts that had this schedule were down")
 
 
@@ -56,29 +57,25 @@ def account_for(
     if was_contested and before.latest(gap[0], min(gap[1], tx.now - _UNCLAIMED_MS)) is not None:
         shared = [gap]
         if spec.trigger.latest(*gap) is None:
-            claims.record_gaps(
-                tx,
-                TaskState(spec._replace(trigger=before), task.scope, old, 0),
-                key,
-                shared,
-                _HOST_GONE,
-            )
+            theirs = TaskState(spec._replace(trigger=before), task.scope, old, 0)
+            claims.record_gaps(tx, theirs, key, shared, _HOST_GONE)
             return
     spans = [part for span in shared for part in without(span, ran)]
-    oldest = max(
-        tx.now - int(spec.policy.catch_up * 1000) - 1000, unrecorded[1] if unrecorded else 0
-    )
-    due: list[int] = []
-    for after, through in spans if spec.policy.catch_up_every else spans[-1:]:
-        if spec.policy.catch_up_every:
-            due += spec.trigger.slots(max(after, oldest), through)
-        elif (latest := spec.trigger.latest(max(after, oldest), through)) is not None:
-            due.append(latest)
-    due = due[-_MAX_STEPS:]
+    oldest = tx.now - int(spec.policy.catch_up * 1000) - _WINDOW_MARGIN_MS
+    due = _to_catch_up(task, spans, max(oldest, unrecorded[1] if unrecorded else 0))
     lost = [part for span in spans for part in without(span, [(due[0] - 1, gap[1])] if due else [])]
     claims.record_gaps(tx, task, key, lost, NO_DAEMON)
     ids = claims.open_runs(tx, key, due)
     waits.release_unstarted(tx.db, ids, NO_DAEMON.text, waits.AT_ITS_SLOT)
+
+
+def _to_catch_up(task: TaskState, spans: Sequence[Span], oldest: int) -> list[int]:
+    trigger = task.spec.trigger
+    recent = [(max(after, oldest), through) for after, through in spans]
+    if task.spec.policy.catch_up_every:
+        return [slot for span in recent for slot in trigger.slots(*span)][-_MAX_STEPS:]
+    latest = trigger.latest(*recent[-1]) if recent else None
+    return [] if latest is None else [latest]
 
 
 @lru_cache(maxsize=256)

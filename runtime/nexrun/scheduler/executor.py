@@ -261,7 +261,7 @@ class Executor:
                     yield from self._waits.confirm_start(run)
                 finally:
                     self._clock.soon(self.queue.advance)
-            if result is None and run.cancel_reason is not None:
+            if result is None:
                 raise_if_cancelled(run)
             self.dispatcher.send(run, action, result)
             while run.action is not None:
@@ -279,8 +279,7 @@ class Executor:
 
     def _check_still_wanted(self, run: Run) -> None:
         """A slot that has waited for a worker falls under its task's catch-up rule."""
-        if run.cancel_reason is not None:
-            raise_if_cancelled(run)
+        raise_if_cancelled(run)
         outage = self.dispatcher.outage
         if outage.end > run.slot and run.source is Source.SCHEDULE and run.spec.starts_in_worker:
             waited_ms = min(outage.end, self._clock.wall()) - max(outage.start, run.slot)
