@@ -1,13 +1,15 @@
+from contextlib import closing
 from functools import partial
 
 import pytest
 
 from nexrun.errors import NotFound
-from nexrun.ledger import alerts, controls, locks, nodes, queries, results, waits
-from nexrun.ledger.models import MANUAL, Alert, Pause
+from nexrun.ledger import alerts, controls, health, locks, nodes, queries, results, waits
+from nexrun.ledger.database import connect
+from nexrun.ledger.models import MANUAL, Alert, Claim, Pause
 from nexrun.operations.ledger_api import LedgerAPI
 from nexrun.operations.why import why
-from tests.ledger.writing import DAY, HOUR, SECOND, seconds
+from tests.ledger.writing import DAY, HOUR, SECOND, LedgerNode, record_of, seconds
 
 
 def news(batch):
@@ -189,3 +191,36 @@ def test_why_finds_the_row_of_an_instant(ask, node, t0):
 def test_the_latest_settled_row_of_each_task(ask, node):
     found = node.read(queries.latest_of_each)
     assert {r.task: r.outcome for r in found} == {"jobs.Report": "skipped", "other": "failed"}
+
+
+def test_stale_statistics_do_not_make_a_write_read_its_rows_for_each_row_of_an_index(
+    postgres_url, state
+):
+    with closing(connect(postgres_url, state, timeout=30)) as db:
+        node = LedgerNode(db)
+        tasks = [node.task(node.now - DAY, name=f"task-{number}") for number in range(2000)]
+        node.write(register=tasks)
+
+        def claim(slot):
+            [ids] = node.write(claims=[Claim(tasks, slot, slot - SECOND)]).run_ids
+            return [record_of(task, slot, id) for task, id in zip(tasks, ids, strict=True)]
+
+        node.write(results=[node.end(record) for record in claim(node.now - DAY + SECOND)])
+        node.change(lambda db: db.query("ANALYZE tasks, runs"))  # none in trouble, none running
+        running = claim(node.now - DAY + 2 * SECOND)
+
+        def scans(tx):
+            sql = "SELECT pg_stat_get_xact_numscans(?::regclass)"
+            return [tx.db.value(sql, index) for index in ("tasks_in_trouble", "runs_going")]
+
+        def write(tx):
+            before = scans(tx)
+            results.save_progress(tx, {record: record.progress() for record in running})
+            locks.keep(tx, [(record.task.spec.name, record.id) for record in running])
+            for task in tasks:
+                tx.report_health(task.key, "recovered", "")
+            health.update(tx)
+            return before, scans(tx)
+
+        before, after = node.call(write)
+        assert after == before

@@ -33,7 +33,8 @@ def update(tx: WriteTransaction) -> None:
     worse = {report.task for report in tx.health_reports if report.rank}
     better = {report.task for report in tx.health_reports} - worse
     sql = f"{_READ} FROM v CROSS JOIN tasks WHERE tasks.id = v.id"
-    rows = tx.db.execute_with_rows("id", f"{sql} AND trouble > 0", [(key,) for key in better])
+    # "+ 0" keeps the plan off the partial index: see `postgres._with_rows`.
+    rows = tx.db.execute_with_rows("id", f"{sql} AND trouble + 0 > 0", [(key,) for key in better])
     known = _parse(rows + tx.db.execute_with_rows("id", sql, [(key,) for key in worse]))
     changed = {}
     for key, rank, reason, record in tx.health_reports:

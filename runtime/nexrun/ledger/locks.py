@@ -9,7 +9,7 @@ from nexrun.ledger.transaction import WriteTransaction
 def keep(tx: WriteTransaction, wanted: list[tuple[str, int]]) -> None:
     """Not for a run that has ended or passed to another node, as nothing would free it."""
     sql = """INSERT INTO locks SELECT name, run, daemon FROM v CROSS JOIN runs
-        WHERE id = run AND daemon = ? AND outcome = 'running' ON CONFLICT DO NOTHING"""
+        WHERE id = run AND daemon = ? AND outcome || '' = 'running' ON CONFLICT DO NOTHING"""
     tx.db.execute_with_rows("name run", sql, wanted, tx.me.id)
 
 

@@ -166,5 +166,7 @@ def _with_rows(columns: str, sql: str) -> str:
     kinds = ("text" if name in _TEXT else "float8" if name in _REAL else "int8" for name in names)
     # A subquery hides how long the arrays are, so the plan always starts from them. Otherwise
     # stale statistics can give one that reads them through again for each row of a table.
+    # A partial index that was empty at the last ANALYZE does the same, so a statement hides any
+    # condition that has one, as in `trouble + 0 > 0` and `outcome || '' = 'running'`.
     arrays = ", ".join(f"(SELECT ?::{kind}[])" for kind in kinds)
     return f"WITH v({','.join(names)}) AS (SELECT * FROM unnest({arrays})) {sql}"

@@ -25,7 +25,7 @@ _RESTART_MS = 60_000  # for which a host that has a run's task may be away
 _PROGRESS = """
     UPDATE runs SET attempt = v.attempt,
         started = CASE WHEN v.waits = 1 THEN v.started ELSE coalesce(v.started, runs.started, ?) END
-    FROM v WHERE runs.id = v.id AND daemon = ? AND outcome = 'running' RETURNING runs.id"""
+    FROM v WHERE runs.id = v.id AND daemon = ? AND outcome || '' = 'running' RETURNING runs.id"""
 _WAIT = """
     INSERT INTO waits (run, reason, due) SELECT * FROM v WHERE true
     ON CONFLICT (run) DO UPDATE SET reason = excluded.reason, due = excluded.due"""
