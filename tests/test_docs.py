@@ -9,18 +9,22 @@ import pytest
 from tests.harness import ROOT, Site
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
-FENCE = re.compile(r"^( *)```(\w*)[^\n]*\n(.*?)^\1```$", re.M | re.S)
+FENCE = re.compile(r"^( *)```(\w*)(?: title=\"(?P<title>[^\"]+)\")?\n(.*?)^\1```$", re.M | re.S)
 LINK = re.compile(r"\]\(([^)\s]+)[^)]*\)|<img [^>]*src=\"([^\"]+)\"")
 
 # Each block gets a process, since one may patch the standard library or set Django up.
 RUNNER = """\
 import os, runpy, sys
 from nexrun import App, timers
+from nexrun.ledger import database, schema
+from nexrun.system.state import StateFolder
 
 def run(file):
     os.chdir(os.path.dirname(file))
     sys.path.insert(0, os.getcwd())
-    names = {}
+    os.environ["NEXRUN_STATE_DIR"], names = ".nexrun", {}
+    with (db := database.connect("", StateFolder(".nexrun"))).transaction():
+        schema.migrate(db)
 
     def define(schedule):
         names.update(runpy.run_path(file, {"app": App(), "schedule": schedule}, "example"))
@@ -38,10 +42,6 @@ for file in sys.argv[1:]:
     if os.wait()[1]:
         sys.exit(f"failed: {file}")
 """
-DJANGO_SETTINGS = """\
-INSTALLED_APPS = ["django.contrib.auth", "django.contrib.contenttypes", "django.contrib.sessions"]
-DATABASES = {"default": {"ENGINE": "django.db.backends.sqlite3", "NAME": ":memory:"}}
-"""
 
 
 def name(page):
@@ -49,11 +49,20 @@ def name(page):
 
 
 def blocks(page):
-    """Each with the line that it starts on."""
+    """Each with the line that it starts on. Those that name a file have tests of their own."""
     text = page.read_text()
     for fence in FENCE.finditer(text):
-        if fence[2] == "python":
-            yield text.count("\n", 0, fence.start(3)) + 1, re.sub(f"(?m)^{fence[1]}", "", fence[3])
+        if fence[2] == "python" and not fence["title"]:
+            yield text.count("\n", 0, fence.start(4)) + 1, re.sub(f"(?m)^{fence[1]}", "", fence[4])
+
+
+def write_files(page, folder):
+    """The blocks that name a file, each after those before it."""
+    for fence in FENCE.finditer((ROOT / "docs" / page).read_text()):
+        if fence["title"]:
+            (path := folder / fence["title"]).parent.mkdir(exist_ok=True)
+            with path.open("a") as file:
+                file.write(fence[4])
 
 
 def prose(page):
@@ -69,9 +78,8 @@ def anchors(page):
 def test_python_blocks_run(page, tmp_path):
     files = []
     for line, source in blocks(page):
-        (project := tmp_path / f"line-{line}" / "mysite").mkdir(parents=True)
-        (project / "settings.py").write_text(DJANGO_SETTINGS)
-        files.append(file := project.parent / "example.py")
+        (folder := tmp_path / f"line-{line}").mkdir()
+        files.append(file := folder / "example.py")
         file.write_text("\n" * (line - 1) + source)  # so that tracebacks give the page's lines
     command, env = [sys.executable, "-c", RUNNER, *files], Site(tmp_path).env
     done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=120)

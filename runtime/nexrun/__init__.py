@@ -9,6 +9,8 @@ if TYPE_CHECKING:
     from nexrun import timers
     from nexrun.app import App
     from nexrun.cache import Cache
+    from nexrun.client.async_client import AsyncClient
+    from nexrun.client.client import Client, Entry
     from nexrun.errors import NexrunError, ScheduleError
     from nexrun.tasks.builder import Schedule
     from nexrun.tasks.work import Job
@@ -18,7 +20,10 @@ if TYPE_CHECKING:
 
 __all__ = [
     "App",
+    "AsyncClient",
     "Cache",
+    "Client",
+    "Entry",
     "Event",
     "Job",
     "NexrunError",
@@ -36,7 +41,10 @@ __all__ = [
 # Loaded on first use, so that `nexrun status` never pays for gevent.
 _HOMES = {
     "App": "app",
+    "AsyncClient": "client.async_client",
     "Cache": "cache",
+    "Client": "client.client",
+    "Entry": "client.client",
     "Event": "worker.event_hooks",
     "Job": "tasks.work",
     "NexrunError": "errors",

@@ -1,5 +1,6 @@
 """The object that users make."""
 
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 from nexrun.errors import NexrunError
@@ -7,6 +8,7 @@ from nexrun.registry import Registry
 from nexrun.triggers.durations import Duration, parse_duration
 
 if TYPE_CHECKING:
+    from nexrun.client.client import Client
     from nexrun.worker.embedded import EmbeddedApp
 
 
@@ -15,12 +17,20 @@ class App(Registry):
 
     _embedded: "EmbeddedApp | None" = None
 
+    @cached_property
+    def client(self) -> "Client":
+        """A client of this app's own ledger."""
+        from nexrun.client.client import Client
+
+        return Client(state_dir=self.state.path if self.state else None, name=self.name)
+
     def start(self, *, state_dir: str | None = None, ledger: str | None = None) -> None:
         """Start running the app inside this program, which gevent must have patched."""
         from nexrun.worker.embedded import EmbeddedApp
 
         if self.sink is not None:
             raise NexrunError("the app is running already; under `nexrun serve`, drop app.start()")
+        vars(self).pop("client", None)  # its folder or its ledger may be another now
         self._embedded = EmbeddedApp(self, state_dir, ledger)
 
     def stop(self, timeout: Duration = 60) -> None:

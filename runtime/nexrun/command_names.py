@@ -18,6 +18,9 @@ COMMANDS = {
     "schedule:resume": "controls.resume",
     "schedule:kill": "controls.kill",
     "schedule:simulate": "simulate.simulate",
+    "entry:add": "entries.add",
+    "entry:list": "entries.entry_list",
+    "entry:cancel": "entries.cancel",
     "systemd:unit": "systemd.systemd_unit",
 }
 """Each name, with its place in nexrun.cli."""

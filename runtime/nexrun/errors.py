@@ -8,11 +8,15 @@ class NexrunError(Exception):
 
 
 class ScheduleError(NexrunError, ValueError):
-    """An error in the definition of a task."""
+    """An error in the definition of a task or an entry."""
 
 
 class NotFound(NexrunError):
     """No such task or run."""
+
+
+class NotRunning(NexrunError):
+    """No daemon has the state folder."""
 
 
 class Unavailable(NexrunError):

@@ -29,6 +29,7 @@ from nexrun.tasks.task import Task
 from nexrun.tasks.usage_errors import checked_definer
 from nexrun.tasks.work import Command
 from nexrun.text import did_you_mean, plural, quoted
+from nexrun.triggers.trigger import OnDemand
 from nexrun.triggers.zones import parse_zone
 
 if TYPE_CHECKING:
@@ -176,7 +177,8 @@ class Registry:
                 if name not in self.commands:
                     hint = did_you_mean(name, self.commands) or " Define it with @app.command."
                     raise task.error(f"the app has no command {quoted(name)}.{hint}")
-                if problem := usage_error(self.commands[name], argv):
+                complete = not isinstance(task.trigger, OnDemand)
+                if problem := usage_error(self.commands[name], argv, complete):
                     raise task.error(f"{problem} (see nexrun {name} --help)")
 
     def _cache_clear(self) -> click.Command:

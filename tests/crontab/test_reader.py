@@ -152,7 +152,7 @@ def test_a_user_id_without_an_account(read, monkeypatch, tmp_path):
 
 def test_reboot_is_tied_to_the_boot(read, file, build, monkeypatch, tmp_path):
     monkeypatch.setattr(reader, "_BOOT_ID", tmp_path / "boot_id")
-    assert read("@reboot warm")[0].frequency.start == AtStart()
+    assert read("@reboot warm")[0].frequency.untimed == AtStart()
     (tmp_path / "boot_id").write_text("abc\n")
     task = build(lambda schedule: schedule.crontab(file).spread("5m"))
     assert task.trigger == AtStart(boot="abc")

@@ -138,10 +138,7 @@ def test_a_slot_that_is_skipped_leaves_its_process_to_a_later_one(site):
         app.schedule(lambda s: s.call(int).every("500ms").isolated().when(lambda: note("")))
     """)
     site.serve()
-    site.wait_for_notes(2)
-    before = len(site.notes("loads"))
-    site.more_notes(count=6)
-    assert len(site.notes("loads")) - before < 3
+    wait_for(lambda: len(site.notes()) - 2 > len(site.notes("loads")) > 1)
 
 
 def test_a_variable_from_a_hook_reaches_the_import_or_the_forked_child(site):

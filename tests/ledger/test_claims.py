@@ -12,8 +12,14 @@ def statements_of(node, fn):
     """How many statements `fn` sends, with `execute_with_rows` as one."""
     sent, db = [], node.db
     query, execute_with_rows = db.query, db.execute_with_rows
+
+    def as_one(*args):
+        before, rows = len(sent), execute_with_rows(*args)
+        sent[before:] = [args]
+        return rows
+
     db.query = lambda *args: sent.append(args) or query(*args)
-    db.execute_with_rows = lambda *args: sent.append(args) or execute_with_rows(*args)
+    db.execute_with_rows = as_one
     fn()
     del db.query, db.execute_with_rows
     return len(sent)

@@ -104,7 +104,7 @@ def test_a_slot_that_only_waited_falls_under_the_catch_up_rule(rigs, end, downti
     rig = rigs(define)
     daemon = rig.serve()
     rig.advance(3)
-    assert list(waits.reasons(daemon.db).values()) == ["for the lock 'l', behind run 1"]
+    assert list(waits.reasons(daemon.db, range(100)).values()) == ["for the lock 'l', behind run 1"]
     restart(rig, daemon, end, downtime)
     rig.advance(1)
     assert [row.outcome for row in rig.rows("waiter")] == [outcome]

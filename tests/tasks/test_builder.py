@@ -54,7 +54,7 @@ def test_only_text_goes_to_a_shell(build):
     text = build(lambda schedule: schedule.shell("a | b").daily())
     assert text.work == Shell(("/bin/sh", "-c", "a | b"))
     words = build(lambda s: s.shell([Path("/a"), "$b"], cwd=Path("/srv"), env={"N": 1}).daily())
-    assert words.work == Shell(("/a", "$b"), "/srv", {"N": "1"})
+    assert words.work == Shell(("/a", "$b"), "/srv", {"N": "1"}, takes_words=True)
 
 
 OS, KEY = "builtins.OSError", "builtins.KeyError"

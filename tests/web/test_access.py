@@ -101,7 +101,7 @@ def test_tokens_are_for_the_owner_alone(web):
     [
         ("GET /?token={token}&{long} HTTP/1.1\r\n\r\n", 414),
         ("GET / HTTP/1.1\r\nCookie: {long}{long}{long}{long}\r\n\r\n", 431),
-        ("POST /api/run HTTP/1.1\r\nContent-Length: 10000\r\n\r\n{long}", 413),
+        ("POST /api/run HTTP/1.1\r\nContent-Length: 1048577\r\n\r\n{long}", 413),
         ("POST /api/run HTTP/1.1\r\nContent-Length: 99999999999999\r\n\r\n", 413),
         ("POST /api/run HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n", 411),
         ("POST /api/run HTTP/1.1\r\nContent-Length: x{token}\r\n\r\n", 400),

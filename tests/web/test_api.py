@@ -10,6 +10,7 @@ from datetime import datetime
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from nexrun import Client
 from tests.harness import need, wait_for
 from tests.web.served import Served
 
@@ -218,3 +219,20 @@ def test_metrics_count_missed_slots_and_interrupted_runs(site):
         lines = dict(line.rsplit(" ", 1) for line in web.page("/metrics").splitlines())
     assert float(lines['nexrun_runs_total{outcome="interrupted"}']) >= 1
     assert float(lines['nexrun_runs_total{outcome="missed"}']) >= 1
+
+
+def test_entries_are_added_listed_in_pages_and_cancelled(web):
+    large = ["é" * 100_000]
+    assert web.act("entries/add", task="talk", key="a", args=large, delay="9d")["key"] == "a"
+    Client(state_dir=web.site.state).schedule_many("talk", [{"every": "1d"}] * 250)
+    first = web.ask("/api/entries", task="talk")
+    second = web.ask("/api/entries", after=first["after"])
+    assert (len(first["entries"]), len(second["entries"]), second["after"]) == (200, 51, None)
+    assert second["entries"][-1] == web.ask("/api/entry", task="talk", key="a")
+    assert second["entries"][-1]["args"] == large
+    assert web.act("entries/cancel", task="talk", key="a") == {"cancelled": True}
+    assert web.get("/api/entry?task=talk&key=a").status_code == 404
+    assert web.get("/api/entries?after=x").status_code == 400
+    for body in ({"task": "talk", "cron": "@daily"}, {"key": "k"}, {"task": "talk", "args": 1}):
+        assert web.post("/api/entries/add", json=body).status_code == 400
+    assert web.stranger.post("/api/entries/add", json={"task": "talk"}).status_code == 401

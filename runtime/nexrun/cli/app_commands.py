@@ -5,9 +5,10 @@ from functools import partial
 
 import click
 
-from nexrun.cli.client import ask
 from nexrun.cli.context import CliContext
 from nexrun.cli.display import echo_err
+from nexrun.cli.live_output import relay
+from nexrun.system.ipc import ask
 
 
 def app_command(context: CliContext, name: str) -> click.Command | None:
@@ -45,7 +46,13 @@ class _InDaemon(click.Command):
     def invoke(self, ctx: click.Context) -> None:
         try:
             sys.exit(
-                ask(self._context.state, "command", timeout=None, argv=ctx.meta["nexrun.argv"])
+                ask(
+                    self._context.state,
+                    "command",
+                    timeout=None,
+                    take=relay,
+                    argv=ctx.meta["nexrun.argv"],
+                )
             )
         except KeyboardInterrupt:
             echo_err("\nThe command goes on in the daemon until it ends.")

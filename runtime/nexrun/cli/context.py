@@ -44,7 +44,7 @@ class CliContext:
         """Loading the app may set the variable."""
         return os.environ.get("NEXRUN_LEDGER", "").strip() or self.state.read(LEDGER_URL)
 
-    def _app_name(self) -> str:
+    def app_name(self) -> str:
         """As for the URL. On a host that has never served, only the app may know it."""
         known = self.state.has(LEDGER_URL) or self.state.has(APP_NAME)
         if self._loaded is None and not (known or os.environ.get("NEXRUN_NAME")) and self.target:
@@ -81,7 +81,7 @@ class CliContext:
     def _db(self) -> "Database":
         from nexrun.ledger.database import connect, is_postgres
 
-        name = self._app_name() if is_postgres(self.ledger_url) else ""
+        name = self.app_name() if is_postgres(self.ledger_url) else ""
         return connect(self.ledger_url, self.state, timeout=3, app_name=name)
 
     @contextmanager

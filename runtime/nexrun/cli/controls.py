@@ -4,13 +4,13 @@ import sys
 
 import click
 
-from nexrun.cli.client import NotRunning, ask
 from nexrun.cli.context import CliContext
 from nexrun.cli.display import echo, echo_err, json_option, show_json
 from nexrun.cli.parameters import DURATION
-from nexrun.errors import NotFound, Unavailable
+from nexrun.errors import NotFound, NotRunning, Unavailable
 from nexrun.operations.ledger_api import Json, await_end, pick
 from nexrun.system import ipc
+from nexrun.system.ipc import ask
 
 
 @click.command("schedule:pause")

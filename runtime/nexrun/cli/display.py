@@ -21,7 +21,7 @@ COLOURS = {
 }
 _MAX_WIDTH = 100
 _MIN_WIDTH = 8
-_FREE_TEXT = ("Task", "Tasks", "Schedule", "Zone", "Host", "Reason", "Callback")
+_FREE_TEXT = ("Task", "Tasks", "Schedule", "Zone", "Host", "Reason", "Callback", "Key", "Arguments")
 
 
 def json_option(fn: F) -> F:

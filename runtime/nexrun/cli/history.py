@@ -15,7 +15,7 @@ from nexrun.ledger.queries import RunRow
 from nexrun.operations import why as explanation
 from nexrun.operations.ledger_api import Json, row_as_json
 from nexrun.output import beyond
-from nexrun.text import printable
+from nexrun.text import printable, quoted
 from nexrun.triggers.durations import format_duration
 
 
@@ -49,7 +49,9 @@ def history(
     elif not rows:
         echo(f"No such runs are recorded in {context.state}.")
     else:
-        headings = ["Run", "Task", "Scheduled for", "Outcome", "Took", "Host", "Reason"]
+        headings = ["Run", "Task", "Key", "Scheduled for", "Outcome", "Took", "Host", "Reason"]
+        if all(row.key is None for row in rows):
+            headings.remove("Key")
         if len({row.host for row in rows if row.host}) < 2:
             headings.remove("Host")
         table(headings, ([cells[name] for name in headings] for cells in map(_cells, rows)))
@@ -64,6 +66,7 @@ def _cells(row: RunRow) -> dict[str, object]:
     return {
         "Run": row.id,
         "Task": row.task,
+        "Key": row.key,
         "Scheduled for": plain_time(row_as_json(row)["scheduled_for"]),
         "Outcome": row.state,
         "Took": took,
@@ -83,7 +86,8 @@ def logs(context: CliContext, target: str, follow: bool, as_json: bool) -> None:
         run = ledger.logs(target)
     position, as_text = 0, not as_json
     if as_text:
-        echo_err(f"Run {run['id']} of {run['task']}, for {plain_time(run['scheduled_for'])}")
+        entry = "" if run["key"] is None else f" (entry {quoted(run['key'])})"
+        echo_err(f"Run {run['id']} of {run['task']}{entry}, for {plain_time(run['scheduled_for'])}")
     with suppress(KeyboardInterrupt, NotFound):
         while True:
             new, position = beyond(run["output"], position)

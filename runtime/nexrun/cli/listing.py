@@ -6,12 +6,12 @@ from contextlib import suppress
 
 import click
 
-from nexrun.cli.client import NotRunning, ask
 from nexrun.cli.context import CliContext, NoLedger
 from nexrun.cli.display import echo, echo_err, json_option, plain_time, show_json, table
 from nexrun.cli.parameters import crontab_options, moment
-from nexrun.errors import NexrunError, Unavailable
+from nexrun.errors import NexrunError, NotRunning, Unavailable
 from nexrun.system import ipc
+from nexrun.system.ipc import ask
 from nexrun.text import plural, shorten
 
 

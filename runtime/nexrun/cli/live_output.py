@@ -2,8 +2,8 @@
 
 import os
 import re
+import sys
 
-from nexrun.cli.client import relay
 from nexrun.text import printable, redact
 
 # The start of what may turn out to be a URL's secret, or a CRLF, when the rest arrives.
@@ -30,3 +30,10 @@ class Screen:
     def finish(self) -> None:
         for stream, text in self._held.items():
             relay(stream, sanitize(text))
+
+
+def relay(stream: str, text: str) -> None:
+    if stream in ("stdout", "stderr"):
+        file = getattr(sys, f"__{stream}__")
+        file.buffer.write(text.encode(errors="backslashreplace"))
+        file.flush()

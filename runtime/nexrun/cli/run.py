@@ -8,12 +8,12 @@ from typing import Any, NoReturn
 
 import click
 
-from nexrun.cli.client import NotRunning, ask, exchange
 from nexrun.cli.context import CliContext
 from nexrun.cli.display import echo_err, json_option, show_json
 from nexrun.cli.live_output import Screen
 from nexrun.cli.parameters import crontab_options
-from nexrun.errors import NexrunError, NotFound
+from nexrun.errors import NexrunError, NotFound, NotRunning
+from nexrun.system.ipc import ask, exchange
 from nexrun.text import quoted
 from nexrun.triggers.durations import format_duration
 

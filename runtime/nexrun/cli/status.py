@@ -4,10 +4,10 @@ import sys
 
 import click
 
-from nexrun.cli.client import NotRunning, ask
 from nexrun.cli.context import CliContext
 from nexrun.cli.display import coloured, echo, echo_err, json_option, show_json, table
-from nexrun.errors import Unavailable
+from nexrun.errors import NotRunning, Unavailable
+from nexrun.system.ipc import ask
 from nexrun.text import plural, shorten
 from nexrun.triggers.durations import format_duration
 from nexrun.version import __version__

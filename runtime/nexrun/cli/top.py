@@ -12,10 +12,10 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from nexrun.cli.client import NotRunning, ask
 from nexrun.cli.context import CliContext
 from nexrun.cli.display import COLOURS, json_option, show_json
-from nexrun.errors import Unavailable
+from nexrun.errors import NotRunning, Unavailable
+from nexrun.system.ipc import ask
 from nexrun.text import plural, printable
 from nexrun.triggers.durations import format_duration
 

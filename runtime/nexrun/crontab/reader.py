@@ -160,7 +160,7 @@ class _Reader:
 
 def _frequency(schedule: str) -> Frequency:
     if schedule.lower() == "@reboot":
-        return Frequency("at_start", "Once for each boot", start=AtStart(boot=_boot_id()))
+        return Frequency("at_start", "Once for each boot", untimed=AtStart(boot=_boot_id()))
     frequency = cron_frequency(schedule)
     resolve(Timing(frequency, UTC))  # so that 30 February is reported with the other bad lines
     return frequency

@@ -79,13 +79,13 @@ class HostedDaemon:
             self._runtime.wait_for_ledger()
             listener = None
             if client is None:
-                self._runtime.tell_commands_the_ledger()
                 listener = ipc.listen(self._state, ipc.CONTROL)
         except NexrunError as error:
             self._connection.send(Failed(str(error)))
             return None
         api = self._runtime.api
-        control = ControlServer(listener, lambda: api, reload=_no_reload, dashboard=_no_dashboard)
+        others = {"reload": _no_reload, "dashboard": _no_dashboard}
+        control = ControlServer(listener, lambda: api, entries=api.entries.for_job, **others)
         if client is not None:
             control.serve_one(client)
         self._connection.send(Serving())

@@ -5,6 +5,9 @@ from collections.abc import Callable
 from importlib import import_module
 from math import inf
 
+from gevent import Greenlet
+
+from nexrun.daemon import wakeups
 from nexrun.delivery_queue import finish_deliveries
 from nexrun.ledger.database import LedgerAccessError, LedgerFormatError
 from nexrun.observers import log_lines, mail
@@ -13,6 +16,7 @@ from nexrun.observers.event_hooks import EventForwarder
 from nexrun.observers.pings import Pings
 from nexrun.observers.receivers import receivers
 from nexrun.operations.daemon_api import DaemonAPI
+from nexrun.operations.entries import DaemonEntries
 from nexrun.protocol.messages import (
     AddTasks,
     AppSettings,
@@ -61,12 +65,13 @@ class Runtime:
             app,
             str(state),
         )
-        self.api = DaemonAPI(scheduler, state)
+        self.api = DaemonAPI(scheduler, state, DaemonEntries(state, ledger, settings.name))
         self.cancel_at = inf
         """Once it is stopping: when the runs that are left are cancelled."""
         self.app_name = settings.name
         self._state, self._ledger_url = state, ledger
         self._kill_reason = ""
+        self._wakeups: Greenlet[..., None] | None = None
         self._alerts = Alerts(scheduler, self.api.describe_hold)
         self._pings = Pings(self.clock, scheduler.events, self._is_working)
         self._event_hooks = EventForwarder(scheduler.events, scheduler.dispatcher)
@@ -78,16 +83,17 @@ class Runtime:
         """Make the first write. A ledger that is only out of reach is tried again later."""
         self.wait_for_ledger()
         self.scheduler.membership.start()
+        if self.scheduler.writer.me.role == "serve":
+            state, url, on_stored = self._state, self._ledger_url, self.scheduler.entries.on_stored
+            state.write(LEDGER_URL, url)  # for commands and clients, as early as `on_start`
+            state.write(APP_NAME, self.app_name)
+            self._wakeups = wakeups.listen(state, url, self.app_name, self.clock.wall, on_stored)
 
     def wait_for_ledger(self) -> None:
         """Raises where waiting any longer would not help."""
         self.scheduler.writer.flush_and_wait()
         if isinstance(error := self.scheduler.writer.error, LedgerFormatError | LedgerAccessError):
             raise error
-
-    def tell_commands_the_ledger(self) -> None:
-        self._state.write(LEDGER_URL, self._ledger_url)
-        self._state.write(APP_NAME, self.app_name)
 
     def wait_for_fork_server(self) -> None:
         """So that it has the same code as the worker, whatever is deployed next."""
@@ -144,6 +150,9 @@ class Runtime:
 
     def close(self) -> None:
         self._alerts.finish(_ALERT_FLUSH_TIMEOUT_SECONDS)
+        if self._wakeups is not None:
+            self._wakeups.kill()
+        self.api.entries.store.close()
         self.scheduler.close()
         finish_deliveries(_ALERT_FLUSH_TIMEOUT_SECONDS)
 

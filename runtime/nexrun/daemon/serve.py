@@ -16,7 +16,7 @@ from nexrun.daemon.options import STOP_MARGIN_SECONDS, Options, claim_folder
 from nexrun.daemon.sockets import listen_for_http
 from nexrun.daemon.systemd import Systemd
 from nexrun.daemon.worker_process import WorkerProcess
-from nexrun.errors import NexrunError, Unavailable
+from nexrun.errors import NexrunError, NotRunning, Unavailable
 from nexrun.protocol import messages
 from nexrun.protocol.messages import Begin, Exit, Load, Loaded, Ready, ToScheduler
 from nexrun.system import ipc, libc
@@ -80,7 +80,13 @@ class Daemon:
             worker = self._load_app(first_worker)  # while the rest is imported here
             from nexrun.daemon.control import ControlServer
 
-            control = ControlServer(listener, self._api, reload=self._reload, dashboard=self._link)
+            control = ControlServer(
+                listener,
+                self._api,
+                reload=self._reload,
+                dashboard=self._link,
+                entries=self._entries,
+            )
             self._check()
             try:
                 self._start(worker)
@@ -133,7 +139,6 @@ class Daemon:
         self._begin(worker, loaded)
         self._runtime.wait_for_ledger()
         self._runtime.wait_for_fork_server()
-        self._runtime.tell_commands_the_ledger()
         if self._web is not None:
             self._web.start()
         gc.freeze()
@@ -313,6 +318,12 @@ class Daemon:
         if self._web is None:
             raise NexrunError("the daemon serves no dashboard; start it with `serve --http 8080`")
         return self._web.link()
+
+    def _entries(self, method: str, args: list) -> Any:  # type: ignore[type-arg]
+        """Unlike the rest of the API, it answers during `on_start`."""
+        if not self._has_runtime:
+            raise NotRunning("the daemon is starting")
+        return self._runtime.api.entries.for_job(method, args)
 
     def _api(self) -> "DaemonAPI":
         if not self._serving.wait(_STARTING_TIMEOUT_SECONDS):

@@ -35,7 +35,7 @@ class Undelivered(NamedTuple):
 
 def run_facts(record: RunRecord) -> RunFacts:
     slot = to_datetime(record.slot, record.task.spec.zone)
-    return RunFacts(record.id, f"{slot:%Y-%m-%d %H:%M:%S %Z}", record.outcome)
+    return RunFacts(record.id, f"{slot:%Y-%m-%d %H:%M:%S %Z}", record.outcome, record.key)
 
 
 def pause_seconds(tries: int) -> int:

@@ -66,6 +66,7 @@ class WriteResult:
     lock_holders: Mapping[str, int] = field(default_factory=dict)
     still_ours: Collection[int] = ()
     """Among the runs whose progress it had."""
+    refused: Mapping[int, str] = field(default_factory=dict)
     has_alerts: bool = False
     answers: list[Any] = field(default_factory=list)
     health_changes: list[HealthChange] = field(default_factory=list)
@@ -111,7 +112,7 @@ def _apply(tx: WriteTransaction, request: WriteRequest, result: WriteResult) -> 
     _register_and_claim(tx, request, result)
     claimed = [(tx.first_id - 1, tx.next_id - 1)] if tx.next_id > tx.first_id else []
     if request.progress:
-        result.still_ours = results.save_progress(tx, request.progress)
+        result.still_ours, result.refused = results.save_progress(tx, request.progress), tx.refused
     if request.results:
         results.finish(tx, request.results)
     if request.locks:

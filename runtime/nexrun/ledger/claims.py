@@ -46,7 +46,7 @@ def claim(tx: WriteTransaction, claims: Sequence[Claim]) -> list[list[int]]:
         for key in its_keys if one.kind == MANUAL else ():
             its_ids.append(id := tx.new_id())
             manual.append((id, key, one.slot))
-    _open(tx, manual, MANUAL)
+    open_rows(tx, manual, MANUAL)
     scheduled = [three for three in zip(claims, keys, ids, strict=True) if three[0].kind != MANUAL]
     rows = _slow_path_tasks(tx, [(one, its_keys) for one, its_keys, _ in scheduled])
     cursors = {key: (cursor, read_spans(spans)) for key, cursor, spans, _ in rows}
@@ -80,7 +80,7 @@ def claim(tx: WriteTransaction, claims: Sequence[Claim]) -> list[list[int]]:
             its_ids.append(id)
             won.append((id, key, slot))
     if won:
-        _open(tx, won, SCHEDULED)
+        open_rows(tx, won, SCHEDULED)
         tx.db.query(_ADVANCE, won[0][0], won[-1][0])
     rows = [(key, cursors[key][0], write_spans(cursors[key][1])) for key in moved if moved[key]]
     tx.db.execute_with_rows("id cursor spent", _MOVE, rows)
@@ -121,7 +121,7 @@ def record_gaps(
 
 
 def open_runs(tx: WriteTransaction, key: int, slots: Sequence[int]) -> list[int]:
-    _open(tx, rows := [(tx.new_id(), key, slot) for slot in slots], SCHEDULED)
+    open_rows(tx, rows := [(tx.new_id(), key, slot) for slot in slots], SCHEDULED)
     return [id for id, _, _ in rows]
 
 
@@ -145,7 +145,7 @@ def _slow_path_tasks(tx: WriteTransaction, claims: list[tuple[Claim, list[int]]]
     return tx.db.execute_with_rows("task after slot", _SLOW_PATH, asked)
 
 
-def _open(tx: WriteTransaction, rows: Sequence[Row], kind: int) -> None:
+def open_rows(tx: WriteTransaction, rows: Sequence[Row], kind: int) -> None:
     """Until the result is written, the start is taken to be the slot, or now if that is past."""
     now, me = tx.now, tx.me
     tx.db.execute_with_rows("id task slot", _OPEN, rows, now, now + 5000, now, kind, me.id, me.host)

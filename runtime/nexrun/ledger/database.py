@@ -2,7 +2,7 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -32,7 +32,11 @@ class Database(ABC):
     name: str
     shared: bool
     """Whether other hosts may use it."""
-    key_type: str
+    postgres = False
+    schema = ""
+    """What goes before a table's name outside of `transaction`."""
+    dialect: Mapping[str, str]
+    """For the schema: an integer `key`, `text` that sorts by bytes, and a `clustered` table."""
     json_rows: str
     """SQL that makes all rows of the columns in its braces into one JSON text."""
     format = 0
@@ -92,9 +96,20 @@ class Database(ABC):
             yield self.now
             self.query("COMMIT")
         except BaseException as error:
-            explained = self._translate_error(error)
-            self._abandon()
-            raise explained from None
+            raise self._give_up(error) from None
+
+    @contextmanager
+    def statement(self) -> Iterator[None]:
+        """Around one that is a transaction by itself, which saves two round trips."""
+        try:
+            yield
+        except BaseException as error:
+            raise self._give_up(error) from None
+
+    def _give_up(self, error: BaseException) -> BaseException:
+        explained = self._translate_error(error)
+        self._abandon()
+        return explained
 
     def _abandon(self) -> None:
         self.close()
@@ -110,6 +125,7 @@ def connect(
     timeout: float = 5.0,
     network_timeout: NetworkTimeout = nullcontext,
     app_name: str = "",
+    for_client: bool = False,
 ) -> Database:
     """With no URL, the SQLite ledger of the state folder; with no folder either, one in memory.
 
@@ -119,11 +135,11 @@ def connect(
         require_extra("postgres", "a PostgreSQL ledger", "psycopg")
         from nexrun.ledger.postgres import Postgres
 
-        return Postgres(url, network_timeout, app_name)
+        return Postgres(url, network_timeout, app_name, for_client)
     if url.lower() not in ("", "sqlite"):
         raise NexrunError(
             'the ledger is "sqlite", in the state folder, or a URL that starts with postgresql://'
         )
     from nexrun.ledger.sqlite import SQLite
 
-    return SQLite(state, timeout)
+    return SQLite(state, timeout, for_client)

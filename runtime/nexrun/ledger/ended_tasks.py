@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 
 from nexrun.ledger import definitions, health
 from nexrun.ledger.models import TaskState
-from nexrun.ledger.retention import BATCH_ROWS
+from nexrun.ledger.retention import BATCH_ROWS, delete_details
 from nexrun.ledger.transaction import WriteTransaction
-from nexrun.triggers.trigger import AtStart
+from nexrun.triggers.trigger import Untimed
 from nexrun.triggers.zones import DAY
 
 _MIN_KEEP_DAYS = 90
@@ -44,7 +44,7 @@ def sweep(tx: WriteTransaction, keys: Sequence[int], tasks: Mapping[str, TaskSta
 
 
 def _can_run(task: TaskState, now: int) -> bool:
-    return isinstance(task.spec.trigger, AtStart) or task.spec.trigger.after(now) is not None
+    return isinstance(task.spec.trigger, Untimed) or task.spec.trigger.after(now) is not None
 
 
 def _delete(tx: WriteTransaction, key: int, name: str) -> None:
@@ -54,7 +54,7 @@ def _delete(tx: WriteTransaction, key: int, name: str) -> None:
         return
     rows = db.query(f"SELECT id, outcome FROM runs WHERE task = ? LIMIT {BATCH_ROWS}", key)
     ids = [(id,) for id, outcome in rows if outcome != "running"]
-    db.execute_with_rows("id", "DELETE FROM details WHERE run IN (SELECT id FROM v)", ids)
+    delete_details(db, ids)
     db.execute_with_rows("id", "DELETE FROM runs WHERE id IN (SELECT id FROM v)", ids)
     if len(ids) == len(rows) < BATCH_ROWS:
         db.query("DELETE FROM definitions WHERE task = ?", key)

@@ -18,12 +18,16 @@ FAILURES = ("failed", "timed_out", "interrupted")
 HEALTH = ("recovered", "missed", "overdue", "failing")
 """From best to worst. An event is emitted when a task's health gets worse, or recovers."""
 
-SCHEDULED, MANUAL, SUMMARY = range(3)
+SCHEDULED, MANUAL, SUMMARY, ENTRY = range(4)
 """Kinds of row. A summary counts the pruned runs of one task and outcome."""
+IN_SLOT_ORDER = f"kind IN ({SCHEDULED}, {SUMMARY})"
+"""The rows that a task's cursor accounts for. Their ids rise with their slots."""
 
 EVERY_TASK = "*"
 NOBODY = 0
 """In the place of a node's id."""
+CANCEL_LOCKS = 0x6E657872 << 32
+"""Plus a run's id: the advisory lock that keeps it from starting while a cancel is uncommitted."""
 LEASE_SECONDS = 50.0
 """The silence after which a node on another host counts as dead. A failover takes less."""
 
@@ -62,6 +66,20 @@ class Progress(NamedTuple):
     due: int | None
     locks: tuple[str, ...]
     released: bool
+    starting: bool = False
+    """It asks to begin an attempt."""
+
+
+class EntryRef(NamedTuple):
+    """An entry, as it was when a run of it was claimed. `tasks.entry.NewEntry` has the fields."""
+
+    key: str
+    arguments: str
+    schedule: str
+    zone: str
+    expires_ms: int
+    version: int
+    """It changes when the entry is replaced."""
 
 
 class RunRecord:
@@ -70,6 +88,7 @@ class RunRecord:
     id = 0
     offline = False
     """Whether its claim has yet to be written. Until then, its id is a negative stand-in."""
+    entry: EntryRef | None = None
     attempt = 1
     attempts: Sequence[dict[str, Any]] = ()
     """Those before the current one."""
@@ -85,14 +104,20 @@ class RunRecord:
     """Why it waits, as the ledger is told. It must be cleared there before an attempt begins."""
     due: int | None = None
     """When its next attempt is due, from the end of the last until that one begins."""
-    has_waited = released = False
+    has_waited = released = starting = False
 
     def __init__(self, task: TaskState, slot: int) -> None:
         self.task = task
         self.slot = slot
 
+    @property
+    def key(self) -> str | None:
+        return self.entry.key if self.entry else None
+
     def progress(self) -> Progress:
-        return Progress(self.attempt, self.waiting, self.due, self.locks, self.released)
+        return Progress(
+            self.attempt, self.waiting, self.due, self.locks, self.released, self.starting
+        )
 
 
 def past_attempt(
@@ -168,6 +193,7 @@ class RunFacts(NamedTuple):
     id: int
     slot: str
     outcome: str
+    key: str | None = None
 
 
 class Alert(NamedTuple):

@@ -6,10 +6,9 @@ from typing import Any
 
 from nexrun.ledger.database import Database
 from nexrun.ledger.models import SUMMARY
-from nexrun.ledger.queries import RunRow
+from nexrun.ledger.queries import RunRow, row_columns
 from nexrun.ledger.schema import NEWEST_FIRST, OLDEST_FIRST
 
-_ROW = ", ".join(("r.id", "name", *RunRow._fields[2:-1]))
 _MAX_SCANNED = 1500
 
 
@@ -89,5 +88,5 @@ def _for_each(db: Database, names: Collection[str], sql: str) -> str:
 
 
 def _rows(db: Database, runs: str, *values: object) -> list[RunRow]:
-    source = f"({runs}) r CROSS JOIN tasks WHERE tasks.id = r.task"
-    return sorted(starmap(RunRow, db.query_as_json(_ROW, source, *values)), reverse=True)
+    source = f"({runs}) runs CROSS JOIN tasks WHERE tasks.id = runs.task"
+    return sorted(starmap(RunRow, db.query_as_json(row_columns(db), source, *values)), reverse=True)

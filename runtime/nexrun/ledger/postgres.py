@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Sequence
+import select
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from urllib.parse import unquote
 from zlib import crc32
@@ -12,10 +13,12 @@ from psycopg.conninfo import conninfo_to_dict
 
 from nexrun.errors import NexrunError
 from nexrun.ledger.database import Database, LedgerAccessError, LedgerError, NetworkTimeout, Row
+from nexrun.system.threads import original
 
+_poll = original("select", "poll")
 _WRITE_LOCK = 0x6E657872756E  # "nexrun"
 _TEXT = {"name", "scope", "fingerprint", "zone", "spent", "outcome", "reason", "output"}
-_TEXT |= {"traceback", "attempts", "host", "content", "receiver"}
+_TEXT |= {"traceback", "attempts", "host", "content", "receiver", "key"}
 _REAL = {"started", "finished", "keep_days"}
 _DEFAULTS = {"connect_timeout": "3", "tcp_user_timeout": "4000", "application_name": "nexrun"}
 _DEFAULTS |= {"keepalives_idle": "5", "keepalives_interval": "1", "client_encoding": "UTF8"}
@@ -36,17 +39,24 @@ _TAKE_TURN = (
     "WHERE current_setting('synchronous_commit') = 'off'; "
     f"SELECT pg_advisory_xact_lock({{lock}}); {_NOW}"
 )
+# A client may meet a row that some caller's open transaction has locked. The statements of one
+# message are one transaction, so these hold for a lone statement too.
+_CLIENT_SETTINGS = "SET LOCAL lock_timeout = '10s'; SET LOCAL synchronous_commit = on; "
 
 
 class Postgres(Database):
-    shared = True
-    key_type = "BIGINT"
+    shared = postgres = True
+    dialect = {"key": "BIGINT", "text": 'TEXT COLLATE "C"', "clustered": ""}
     json_rows = "json_agg(json_build_array({}))::text"
 
-    def __init__(self, url: str, timeout: NetworkTimeout, app_name: str) -> None:
+    def __init__(
+        self, url: str, timeout: NetworkTimeout, app_name: str, for_client: bool = False
+    ) -> None:
         """`app_name` has been through `parse_app_name`, so it is safe in SQL."""
         self._timeout = timeout
+        self._settings = _CLIENT_SETTINGS if for_client else ""
         self._schema = schema = f"nexrun_{app_name}" if app_name else "nexrun"
+        self.schema = f'"{schema}".'
         self._begin_reading = f"{_BEGIN}; {_NOW}".format(schema=schema)
         lock = _WRITE_LOCK ^ crc32(app_name.encode())
         self._begin_writing = _TAKE_TURN.format(schema=schema, lock=lock)
@@ -71,7 +81,7 @@ class Postgres(Database):
 
     def query(self, sql: str, *values: object) -> list[Row]:
         with self._timeout(LedgerError(f"the ledger {self.name} does not answer")):
-            cursor = self._connected().execute(_placeholders(sql), values or None)
+            cursor = self._connected().execute(_placeholders(self._settings + sql), values or None)
         while cursor.nextset():
             pass
         return cursor.fetchall() if cursor.rownumber is not None else []
@@ -104,9 +114,22 @@ class Postgres(Database):
         self.query("ALTER TABLE tasks SET (fillfactor = 40)")
 
     def size(self) -> int:
-        return int(
-            self.value("SELECT pg_total_relation_size('runs') + pg_total_relation_size('details')")
-        )
+        sizes = (f"pg_total_relation_size('{name}')" for name in ("runs", "details", "entry_runs"))
+        return int(self.value(f"SELECT {' + '.join(sizes)}"))
+
+    def notifications(self, channel: str) -> Iterator[str]:
+        """Until the connection fails. The first is "0", once it is listening."""
+        self.query(f'LISTEN "{channel}"')
+        yield "0"
+        for notification in self._connected().notifies():
+            yield notification.payload
+
+    def drop_if_stale(self) -> None:
+        """A server says nothing to an idle connection but that it is closing it."""
+        if self._connection is not None:
+            (poll := _poll()).register(self._connection.fileno(), select.POLLIN)
+            if poll.poll(0):
+                self.close()
 
     def close(self) -> None:
         if self._connection is not None:

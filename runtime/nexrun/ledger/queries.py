@@ -6,7 +6,7 @@ from itertools import starmap
 from typing import Any, NamedTuple
 
 from nexrun.ledger.database import Database
-from nexrun.ledger.models import HEALTH, MANUAL, SCHEDULED, SUMMARY
+from nexrun.ledger.models import ENTRY, HEALTH, IN_SLOT_ORDER, SCHEDULED, SUMMARY
 from nexrun.ledger.schema import FAILED, NEWEST_FIRST, OLDEST_FIRST
 
 
@@ -27,6 +27,8 @@ class RunRow(NamedTuple):
     reason: str | None
     host: str
     daemon: int
+    key: str | None
+    """Its entry's."""
     waiting: str | None = None
     """Why a running run waits. `LedgerAPI.with_states` fills it in."""
 
@@ -42,15 +44,21 @@ class Details(NamedTuple):
     output: str
 
 
-_COLUMNS = """runs.id, name, zone, kind, slot, last_slot, count, started, finished, attempt,
-    outcome, reason, host, daemon"""
+def row_columns(db: Database) -> str:
+    """Of a `RunRow`, from `runs` and `tasks`."""
+    zone, key = "zone", "NULL"
+    if db.format != 1:
+        of_entry = f"""CASE WHEN kind = {ENTRY}
+            THEN (SELECT e.{{}} FROM entry_runs e WHERE run = runs.id) END"""
+        zone, key = f"coalesce(nullif({of_entry.format('zone')}, ''), zone)", of_entry.format("key")
+    return f"""runs.id, name, {zone}, kind, slot, last_slot, count, started, finished, attempt,
+        outcome, reason, host, daemon, {key}"""
 
 
 def rows(db: Database, ids: str, *values: object) -> list[RunRow]:
     """The rows whose ids a query selects, newest first."""
-    sql = (
-        f"SELECT {_COLUMNS} FROM runs CROSS JOIN tasks WHERE tasks.id = task AND runs.id IN ({ids})"
-    )
+    sql = f"""SELECT {row_columns(db)} FROM runs CROSS JOIN tasks
+        WHERE tasks.id = task AND runs.id IN ({ids})"""
     return sorted(starmap(RunRow, db.query(sql, *values)), reverse=True)
 
 
@@ -111,15 +119,23 @@ def running(db: Database) -> list[RunRow]:
 def around(db: Database, key: int, instant: int) -> list[RunRow]:
     """The last row that begins at or before the instant, and the row after it."""
     own = "SELECT id FROM runs WHERE task = ?"
-    sql = f"{own} AND slot <= ? AND kind <> {MANUAL} {NEWEST_FIRST} LIMIT 1"
+    sql = f"{own} AND slot <= ? AND {IN_SLOT_ORDER} {NEWEST_FIRST} LIMIT 1"
     before = rows(db, sql, key, instant)
     sql = f"{own} AND id > ? AND kind = {SCHEDULED} {OLDEST_FIRST} LIMIT 1"
     return before + rows(db, sql, key, before[0].id if before else 0)
 
 
-def manual_at(db: Database, key: int, instant: int) -> list[RunRow]:
-    sql = f"SELECT id FROM runs WHERE task = ? AND slot = ? AND kind = {MANUAL}"
-    return rows(db, sql, key, instant)
+def others_at(db: Database, key: int, instant: int) -> list[RunRow]:
+    """The newest rows for that instant among those that `around` leaves out."""
+    sql = f"""SELECT id FROM runs WHERE task = ? AND slot <= ? AND last_slot >= ?
+        AND NOT {IN_SLOT_ORDER} {NEWEST_FIRST} LIMIT 50"""
+    return rows(db, sql, key, instant, instant)
+
+
+def arguments(db: Database, run: RunRow) -> str | None:
+    """Of an entry's run, as JSON."""
+    sql = "SELECT arguments FROM entry_runs WHERE run = ?"
+    return None if run.key is None else str(db.value(sql, run.id))
 
 
 def summaries(db: Database, key: int) -> list[RunRow]:

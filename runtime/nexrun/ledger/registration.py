@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 
 from nexrun.ledger import definitions, schedule_changes
 from nexrun.ledger.database import Row
-from nexrun.ledger.models import MANUAL, SCHEDULED, Registration, Span, TaskState
+from nexrun.ledger.models import IN_SLOT_ORDER, SCHEDULED, Registration, Span, TaskState
 from nexrun.ledger.spans import read_spans, without, write_spans
 from nexrun.ledger.transaction import WriteTransaction
 from nexrun.triggers.times import moment_text
@@ -119,7 +119,7 @@ def _rewind(
         *(key, now),
     )
     # A task that was new or changed while the clock was ahead has nothing before its first row.
-    sql = f"SELECT min(slot) FROM runs WHERE task = ? AND kind <> {MANUAL} AND last_slot > ?"
+    sql = f"SELECT min(slot) FROM runs WHERE task = ? AND {IN_SLOT_ORDER} AND last_slot > ?"
     first = db.value(sql, key, now) or cursor + 1
     for id, slot, _ in missed:
         if (last := trigger.latest(slot - 1, now)) is None:

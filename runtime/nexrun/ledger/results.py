@@ -37,7 +37,7 @@ _LAST_SUCCESS = f"""
 def save_progress(tx: WriteTransaction, progress: Mapping[RunRecord, Progress]) -> set[int]:
     """The state and output so far of runs that have not ended. Returns those that were ours."""
     ours = waits.save(tx, progress)
-    _save_details(tx, list(progress))
+    _save_details(tx, [record for record in progress if record.id not in tx.refused])
     waits.release(tx.db, [r.id for r, p in progress.items() if p.released and r.id in ours], tx.now)
     return ours
 

@@ -28,6 +28,9 @@ _TOTALS = f"""
     SELECT task, outcome, min(runs.id), min(slot), max(last_slot), sum(count), max(finished),
         max(runs.id)
     FROM v CROSS JOIN runs WHERE runs.id = v.id AND kind <> {SUMMARY} GROUP BY task, outcome"""
+_ARGUMENT_SIZES = f"""
+    SELECT runs.task, sum(length(arguments) + {ROW_BYTES}) FROM entry_runs CROSS JOIN runs
+    WHERE id = run GROUP BY runs.task"""
 _FIRST_RUNNING = """
     SELECT task + 0, min(id) FROM runs WHERE outcome = 'running' AND id < ? GROUP BY task + 0"""
 
@@ -52,7 +55,7 @@ def usage(db: Database) -> dict[int, int]:
     """Roughly the bytes that each task takes."""
     used = {t: n * ROW_BYTES for t, n in db.query("SELECT task, count(*) FROM runs GROUP BY task")}
     sql = "SELECT task, sum(size) FROM details CROSS JOIN runs WHERE id = run GROUP BY task"
-    for task, size in db.query(sql):
+    for task, size in db.query(f"{sql} UNION ALL {_ARGUMENT_SIZES}"):
         used[task] = used.get(task, 0) + int(size)
     return used
 
@@ -60,7 +63,9 @@ def usage(db: Database) -> dict[int, int]:
 def oldest(db: Database, task: int, size: int) -> tuple[list[int], int]:
     """The task's oldest runs, short of its latest, up to about `size` bytes; and their bytes."""
     rows = db.query(
-        f"""SELECT id, coalesce(size, 0) FROM runs LEFT JOIN details ON run = id
+        f"""SELECT id, coalesce(size, 0) + coalesce(
+                (SELECT length(arguments) + {ROW_BYTES} FROM entry_runs WHERE run = id), 0)
+            FROM runs LEFT JOIN details ON run = id
             WHERE {_PRUNABLE} {OLDEST_FIRST} LIMIT {BATCH_ROWS + 1}""",
         task,
     )
@@ -72,11 +77,16 @@ def oldest(db: Database, task: int, size: int) -> tuple[list[int], int]:
     return ids, freed
 
 
+def delete_details(db: Database, ids: Sequence[tuple[int]]) -> None:
+    for table in ("details", "entry_runs"):
+        db.execute_with_rows("id", f"DELETE FROM {table} WHERE run IN (SELECT id FROM v)", ids)
+
+
 def summarize(db: Database, ids: Sequence[int]) -> None:
     """Replace runs with one counted row for each task and outcome."""
     rows = [(id,) for id in ids]
     totals = db.execute_with_rows("id", _TOTALS, rows)
-    db.execute_with_rows("id", "DELETE FROM details WHERE run IN (SELECT id FROM v)", rows)
+    delete_details(db, rows)
     db.execute_with_rows(
         "id", f"DELETE FROM runs WHERE id IN (SELECT id FROM v) AND kind <> {SUMMARY}", rows
     )

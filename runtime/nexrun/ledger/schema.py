@@ -69,7 +69,20 @@ MIGRATIONS = (
     CREATE TABLE definitions (
         task BIGINT NOT NULL, host TEXT NOT NULL, fingerprint TEXT NOT NULL,
         introduced BIGINT NOT NULL, PRIMARY KEY (task, host));
-    CREATE TABLE unrecorded (scope TEXT PRIMARY KEY, after BIGINT NOT NULL, through BIGINT NOT NULL)
+    CREATE TABLE unrecorded (
+        scope TEXT PRIMARY KEY, after BIGINT NOT NULL, through BIGINT NOT NULL);
+    CREATE TABLE entries (
+        task {text} NOT NULL, key {text} NOT NULL, due DOUBLE PRECISION NOT NULL,
+        schedule TEXT NOT NULL, zone TEXT NOT NULL, expires BIGINT NOT NULL,
+        version BIGINT NOT NULL, arguments TEXT NOT NULL, PRIMARY KEY (task, key)) {clustered};
+    CREATE INDEX entries_due ON entries (task, due, key);
+    CREATE TABLE entry_runs (
+        run {key} PRIMARY KEY, task {text} NOT NULL, key {text} NOT NULL,
+        begun BIGINT NOT NULL DEFAULT 0, schedule TEXT NOT NULL, zone TEXT NOT NULL,
+        expires BIGINT NOT NULL, version BIGINT NOT NULL, arguments TEXT NOT NULL);
+    CREATE INDEX entry_runs_of_key ON entry_runs (task, key, run);
+    CREATE TABLE cancels (run {key} PRIMARY KEY);
+    CREATE TABLE unknown_tasks (name TEXT PRIMARY KEY, alerted BIGINT NOT NULL)
     """,
 )
 FAILED = "(outcome = 'failed' OR outcome = 'timed_out' OR outcome = 'interrupted')"
@@ -96,7 +109,7 @@ def migrate(db: Database) -> None:
     """Bring the ledger up to date, inside the caller's transaction."""
     if (found := format_of(db)) < len(MIGRATIONS):
         db.prepare()
-        for statement in ";".join(MIGRATIONS[found:]).format(key=db.key_type).split(";"):
+        for statement in ";".join(MIGRATIONS[found:]).format_map(db.dialect).split(";"):
             db.query(statement)
         db.query("UPDATE meta SET format = ?", len(MIGRATIONS))
         db.format = len(MIGRATIONS)

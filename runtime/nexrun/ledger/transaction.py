@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from nexrun.ledger.database import Database
 from nexrun.ledger.models import (
     HEALTH,
-    MANUAL,
+    IN_SLOT_ORDER,
     SCHEDULED,
     Alert,
     HealthChange,
@@ -44,7 +44,8 @@ class WriteTransaction:
         self.size = 0  # roughly, the bytes that it adds
         self.health_changes: list[HealthChange] = []
         self.lost: Counter[str] = Counter()  # slots found missed or interrupted
-        self.taken_over: list[Span] = []
+        self.taken_over: list[Span] = []  # runs that it has adopted, or claimed for entries
+        self.refused: dict[int, str] = {}  # see `waits.refusals`
         self.not_started: dict[int, Trigger] = {}  # new skipped and missed rows
         self.health_reports: list[HealthReport] = []
         self.alerts: list[Alert] = []
@@ -89,7 +90,7 @@ _MERGEABLE = f"""
     SELECT new.id, new.slot, new.last_slot, new.count, new.finished, old.id, old.last_slot
     FROM v CROSS JOIN runs new CROSS JOIN runs old
     WHERE new.id = v.id AND new.kind = {SCHEDULED} AND old.id = (
-        SELECT id FROM runs WHERE task = new.task AND id < new.id AND kind <> {MANUAL}
+        SELECT id FROM runs WHERE task = new.task AND id < new.id AND {IN_SLOT_ORDER}
         {NEWEST_FIRST} LIMIT 1)
     AND old.kind = {SCHEDULED} AND old.outcome = new.outcome AND old.reason = new.reason
     AND NOT EXISTS (SELECT 1 FROM details WHERE run = new.id)"""

@@ -11,12 +11,24 @@ from typing import NamedTuple
 
 from nexrun.ledger import definitions, locks
 from nexrun.ledger.database import Database
-from nexrun.ledger.models import NOBODY, Progress, RunRecord, Span, TaskState, past_attempt
+from nexrun.ledger.models import (
+    CANCEL_LOCKS,
+    ENTRY,
+    NOBODY,
+    EntryRef,
+    Progress,
+    RunRecord,
+    Span,
+    TaskState,
+    past_attempt,
+)
 from nexrun.ledger.transaction import WriteTransaction
 from nexrun.text import storable
 from nexrun.triggers.zones import DAY
 
 TASK_GONE = "its task is no longer defined"
+CANCELLED, REPLACED = "its entry was cancelled", "its entry was replaced"
+UNDECIDED = "for a transaction that cancels it to end"
 AT_ITS_SLOT = 0
 """In the place of the time of a release: its catch-up window counts from its slot."""
 _MAX_ADOPTED = 2000  # at a time
@@ -30,7 +42,7 @@ _WAIT = """
     INSERT INTO waits (run, reason, due) SELECT * FROM v WHERE true
     ON CONFLICT (run) DO UPDATE SET reason = excluded.reason, due = excluded.due"""
 _OF_NODE = """
-    SELECT runs.id, task, slot, attempt, started, retries, scope, waits.run IS NOT NULL
+    SELECT runs.id, task, slot, attempt, started, retries, scope, waits.run IS NOT NULL, kind
     FROM runs CROSS JOIN tasks LEFT JOIN waits ON waits.run = runs.id
     WHERE outcome = 'running' AND tasks.id = task AND daemon = ?
     AND runs.id + 0 > ? AND runs.id + 0 <= ?"""
@@ -38,6 +50,11 @@ _RELEASED = """
     SELECT runs.id, task, name, scope, slot, kind, attempt, started, waits.reason, due, released
     FROM waits CROSS JOIN runs CROSS JOIN tasks
     WHERE released IS NOT NULL AND runs.id = run AND tasks.id = task ORDER BY run"""
+_REPLACED = """
+    SELECT run FROM v CROSS JOIN entry_runs r WHERE run = v.id AND (
+        EXISTS (SELECT 1 FROM entries WHERE task = r.task AND key = r.key AND version <> r.version)
+        OR EXISTS (SELECT 1 FROM entry_runs
+                   WHERE task = r.task AND key = r.key AND run > r.run AND version <> r.version))"""
 _CUT = """
     INSERT INTO details SELECT run, 0, attempts, '', '' FROM v WHERE true
     ON CONFLICT (run) DO UPDATE SET attempts = excluded.attempts, traceback = ''"""
@@ -53,6 +70,9 @@ class Adopted(NamedTuple):
 def save(tx: WriteTransaction, progress: Mapping[RunRecord, Progress]) -> set[int]:
     """Write how far these runs have got. Returns those that this node still had."""
     db = tx.db
+    if starting := [r for r, p in progress.items() if r.entry and p.starting]:
+        tx.refused = refusals(db, starting)
+        progress = {r: p for r, p in progress.items() if r.id not in tx.refused}
     rows = [(r.id, r.started, p.attempt, int(p.waiting is not None)) for r, p in progress.items()]
     found = db.execute_with_rows("id started attempt waits", _PROGRESS, rows, tx.now, tx.me.id)
     ours = {id for (id,) in found}
@@ -63,6 +83,26 @@ def save(tx: WriteTransaction, progress: Mapping[RunRecord, Progress]) -> set[in
     if not db.shared:  # so that they hold against `schedule:run` while there is no daemon
         locks.keep(tx, [(name, r.id) for r, p in states if p.due for name in p.locks])
     return ours
+
+
+def refusals(db: Database, records: Sequence[RunRecord]) -> dict[int, str]:
+    """Why these waiting runs of entries may not begin an attempt, for those that may not.
+
+    A cancel holds its run's lock from before it reads whether the run waits, until its commit.
+    So either it finds the run active, or this finds the lock or the cancel.
+    """
+    rows, found = _rows([r.id for r in records]), {}
+    if db.postgres:
+        sql = f"SELECT id FROM v WHERE NOT pg_try_advisory_xact_lock({CANCEL_LOCKS} + id)"
+        found = {id: UNDECIDED for (id,) in db.execute_with_rows("id", sql, rows)}
+    found |= replaced(db, [r.id for r in records if not r.started])
+    sql = "SELECT run FROM v CROSS JOIN cancels WHERE run = v.id"
+    return found | {id: CANCELLED for (id,) in db.execute_with_rows("id", sql, rows)}
+
+
+def replaced(db: Database, ids: Sequence[int]) -> dict[int, str]:
+    """Those of these runs whose entry has been stored anew since they were claimed."""
+    return {id: REPLACED for (id,) in db.execute_with_rows("id", _REPLACED, _rows(ids))}
 
 
 def forget(db: Database, ids: Sequence[int]) -> None:
@@ -93,7 +133,7 @@ def recover(tx: WriteTransaction, node: int, reason: str, last_seen: int) -> Non
     are left to that host for a day: see `nodes.recover_leftovers`.
     """
     waiting, early, retried, failed = [], [], [], []
-    for id, key, slot, attempt, started, retries, scope, waits in tx.db.query(
+    for id, key, slot, attempt, started, retries, scope, waits, _ in tx.db.query(
         _OF_NODE, node, 0, 2**62
     ):
         if not waits and attempt > retries and not last_seen <= tx.now < slot == started:
@@ -120,10 +160,10 @@ def recover_unconfirmed(tx: WriteTransaction, ids: Span) -> None:
     """This node claimed or adopted these runs, but never heard that it had."""
     reason = "the ledger's answer to the claim was lost"
     waiting, unstarted, unknown = [], [], []
-    for id, key, *_, scope, waits in tx.db.query(_OF_NODE, tx.me.id, *ids):
+    for id, key, *_, scope, waits, kind in tx.db.query(_OF_NODE, tx.me.id, *ids):
         if waits:
             waiting.append(id)
-        elif tx.db.shared and not scope:
+        elif kind == ENTRY or (tx.db.shared and not scope):
             unstarted.append(id)
         else:  # it may have been granted offline instead
             unknown.append((id, key))
@@ -136,7 +176,8 @@ def distrust(tx: WriteTransaction, through: int) -> None:
     """This host's last daemon ended offline. Until then it may have begun runs that waited."""
     sql = f"""SELECT run, CASE WHEN due IS NULL THEN 0 ELSE 1 END
         FROM waits CROSS JOIN runs CROSS JOIN tasks WHERE runs.id = run AND tasks.id = task
-        AND daemon NOT IN ({NOBODY}, ?) AND coalesce(due, 0) <= ? AND scope = ?"""
+        AND daemon NOT IN ({NOBODY}, ?) AND coalesce(due, 0) <= ? AND scope = ?
+        AND kind <> {ENTRY}"""
     rows = tx.db.query(sql, tx.me.id, through + 1, tx.me.host if tx.db.shared else "")
     forget(tx.db, [id for id, _ in rows])
     sql = """UPDATE runs SET started = coalesce(started, ?), attempt = attempt + v.retry
@@ -153,7 +194,8 @@ def adopt(
     foreign, relocked = [], []
     for id, key, name, scope, slot, kind, attempt, started, *wait, released in db.query(_RELEASED):
         if (task := tasks.get(name)) is None or task.scope != scope:
-            foreign.append((id, key, scope, max(released, wait[1] or slot)))
+            if started or kind != ENTRY:  # an entry waits for its task for as long as it takes
+                foreign.append((id, key, scope, max(released, wait[1] or slot)))
         elif (task.key or task in tx.new_keys) and id not in in_memory:
             record = RunRecord(task, slot)
             record.id, record.attempt, record.started = id, attempt, started
@@ -161,10 +203,13 @@ def adopt(
             sql = "SELECT attempts, traceback, output FROM details WHERE run = ?"
             attempts, record.traceback, output = next(iter(db.query(sql, id)), ("[]", "", ""))
             record.attempts, record.holds_fleet_lock = json.loads(attempts), db.shared
+            if kind == ENTRY:
+                sql = "SELECT key, arguments, schedule, zone, expires, version FROM entry_runs"
+                record.entry = EntryRef(*db.query(f"{sql} WHERE run = ?", id)[0])
             adopted.append(Adopted(record, kind, released, output))
             tx.taken_over.append((id - 1, id))
             held = {lock for (lock,) in db.query("SELECT name FROM locks WHERE run = ?", id)}
-            if held != task.spec.lock_names:  # keeping some, it could not take the rest in order
+            if held != task.spec.lock_names(record.key):  # with some, it could not keep the order
                 relocked.append(id)
             if len(adopted) == _MAX_ADOPTED:
                 break
@@ -199,9 +244,10 @@ def end(db: Database, ids: Sequence[int], outcome: str, reason: str, now: float 
     forget(db, ids)
 
 
-def reasons(db: Database) -> dict[int, str]:
-    """Why each waiting run waits."""
-    return dict(db.query_as_json("run, reason", "waits")) if db.format > 1 else {}
+def reasons(db: Database, ids: Sequence[int]) -> dict[int, str]:
+    """Why they wait, for those that do."""
+    source = f"waits WHERE run IN ({', '.join(map(str, ids))})"
+    return dict(db.query_as_json("run, reason", source)) if ids and db.format != 1 else {}
 
 
 def to_be_retried(db: Database) -> set[int]:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from nexrun.ledger.alerts import Parcel
 from nexrun.ledger.models import Alert
-from nexrun.text import plural, printable, redact
+from nexrun.text import plural, printable, quoted, redact
 from nexrun.triggers.durations import format_duration
 
 _TITLES = {
@@ -12,6 +12,7 @@ _TITLES = {
     "task_missed": "{} missed a run",
     "task_overdue": "{} is overdue",
     "task_recovered": "{} has recovered",
+    "task_unknown": "{} is not defined",
     "ledger_down": "the ledger is down",
     "ledger_up": "the ledger is back",
     "worker_held": "{} holds the worker",
@@ -56,7 +57,8 @@ def _summary(alert: Alert) -> str:
 
 def _lines(alert: Alert, now: float) -> list[str]:
     if (run := alert.run) is not None:
-        text = f"Run {run.id} of {alert.task}, for {run.slot}, {run.outcome}"
+        entry = "" if run.key is None else f" (entry {quoted(run.key)})"
+        text = f"Run {run.id} of {alert.task}{entry}, for {run.slot}, {run.outcome}"
         if run.outcome == "succeeded":
             return [text]
         return [f"{text}: {alert.reason}", f"See: nexrun schedule:logs {run.id}"]

@@ -28,6 +28,7 @@ class EventForwarder:
             self._overflowed = True
             log.warning("the worker takes no events: the oldest are dropped")
         info, result = (event.run.info(), event.run.result) if event.run else (None, None)
+        info = info and info._replace(arguments="")
         self._queue.append(Notify(event.kind, event.task, event.reason, info, result))
         self._send_queued()
 

@@ -38,7 +38,9 @@ def _run_finished(event: Event) -> None:
     if run is None or (log.level > _INFO and run.outcome not in _LEVEL_OF):
         return
     fields: Fields = {"task": event.task, "run": run.id, "outcome": run.outcome}
-    fields["scheduled_for"] = iso(run.slot, run.spec.zone)
+    fields["scheduled_for"] = iso(run.slot, run.zone)
+    if run.entry is not None:
+        fields["key"] = run.entry.key
     if run.started and run.finished:
         fields["duration_ms"] = round(run.finished - run.started, 1)
     if run.attempt > 1:

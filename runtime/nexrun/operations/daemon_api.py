@@ -16,7 +16,9 @@ from nexrun.errors import NexrunError, Unavailable
 from nexrun.ledger import alerts, definitions, queries
 from nexrun.ledger.controls import KILLED
 from nexrun.ledger.database import LedgerError
+from nexrun.ledger.entry_claims import describe_unknown
 from nexrun.operations import listing
+from nexrun.operations.entries import DaemonEntries
 from nexrun.operations.ledger_api import Json, LedgerAPI, await_end, pick
 from nexrun.protocol.messages import Answer, CommandOutput, MoreOutput
 from nexrun.scheduler.events import Event
@@ -43,7 +45,8 @@ _LOST = "\n[... printed faster than it could be sent ...]\n"
 
 
 class DaemonAPI:
-    def __init__(self, scheduler: Scheduler, state: StateFolder) -> None:
+    def __init__(self, scheduler: Scheduler, state: StateFolder, entries: DaemonEntries) -> None:
+        self.entries = entries
         self.scheduler = scheduler
         self.state = state
         self.app_zone: tzinfo | None = None
@@ -334,6 +337,10 @@ class DaemonAPI:
                 if stuck := sum(run not in (None, holder) for run in old.runs.values()):
                     where = f"an earlier worker, which is held by {old.describe_holder()}"
                     problems.append(f"{plural(stuck, 'run')} stuck in {where}")
+        for name in sorted(self.scheduler.entries.unknown_tasks - self.scheduler.tasks.keys())[:5]:
+            # Looking for a near miss among thousands of names would delay the schedule.
+            known = list(self.scheduler.tasks)
+            problems.append(get_hub().threadpool.apply(describe_unknown, (name, known)))
         for kind in ("failing", "overdue"):
             if names := [name for name, its in troubles.items() if its == kind]:
                 some = ", ".join(names[:5]) + (", ..." if len(names) > 5 else "")

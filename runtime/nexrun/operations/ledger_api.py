@@ -1,5 +1,6 @@
 """Answers that need only the ledger, so they are the same with or without a daemon."""
 
+import json
 import time
 from collections.abc import Callable, Iterable
 from datetime import tzinfo
@@ -54,6 +55,7 @@ def row_as_json(row: RunRow) -> Json:
     return {
         "id": row.id,
         "task": row.task,
+        "key": row.key,
         "scheduled_for": iso(row.slot, zone),
         "started_at": iso(row.started, zone),
         "finished_at": iso(row.finished if row.started else None, zone),
@@ -99,9 +101,9 @@ class LedgerAPI:
 
     def with_states(self, rows: list[RunRow]) -> list[RunRow]:
         """Say which runs wait, and show a dead daemon's as the next daemon will record them."""
-        if all(row.outcome != "running" for row in rows):
+        if not (running := [row.id for row in rows if row.outcome == "running"]):
             return rows
-        alive, reasons = {node.id for node in self.daemons()}, waits.reasons(self.db)
+        alive, reasons = {node.id for node in self.daemons()}, waits.reasons(self.db, running)
         orphans = {r.id for r in rows if r.outcome == "running" and r.daemon not in alive}
         retried = waits.to_be_retried(self.db) if orphans - reasons.keys() else set()
 
@@ -159,7 +161,9 @@ class LedgerAPI:
             | {f"{key}_at": iso(past.get(key), zone) for key in ("started", "finished")}
             for past in details.attempts
         ]
-        return row_as_json(row) | details._asdict() | {"attempts": attempts}
+        args, kwargs = json.loads(queries.arguments(self.db, row) or "[null, null]")
+        more = {"attempts": attempts, "args": args, "kwargs": kwargs}
+        return row_as_json(row) | details._asdict() | more
 
     def targets(self, target: str) -> list[RunRow]:
         """The runs that `schedule:kill` means."""

@@ -53,7 +53,7 @@ def rows(
             slots = [iso(slot, task.zone) for slot in islice(task.trigger.slots(after), count)]
             timing = shared[id(task.timing)] = (describe(task.timing), str(task.zone), slots)
         state, last = statuses.state(task), statuses.last.get(task.name)
-        if state == "active" and not timing[2] and task.timing.frequency.start is None:
+        if state == "active" and not timing[2] and task.timing.frequency.untimed is None:
             state = "finished"
         yield {
             "name": task.name,

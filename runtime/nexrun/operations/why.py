@@ -4,7 +4,7 @@ from nexrun.ledger import queries
 from nexrun.ledger.models import MANUAL, SUMMARY, pause_of
 from nexrun.ledger.queries import RunRow
 from nexrun.operations.ledger_api import Json, LedgerAPI, row_as_json
-from nexrun.text import plural
+from nexrun.text import plural, quoted
 from nexrun.triggers.durations import format_duration
 from nexrun.triggers.times import moment_text
 from nexrun.triggers.zones import stored_zone
@@ -32,7 +32,7 @@ def why(ledger: LedgerAPI, task: str, at: int | None = None) -> Json:
         near = [row for key in keys for row in queries.around(db, key, at)]
         pruned = [row for key in keys for row in queries.summaries(db, key)]
         rows = _holding(at, [row for row in near if row.kind != SUMMARY]) or _holding(at, pruned)
-        rows = [row for key in keys for row in queries.manual_at(db, key, at)] + rows
+        rows = [row for key in keys for row in queries.others_at(db, key, at)] + rows
         if not rows:
             rows = sorted(near, reverse=True)
             nearest = " The nearest:" if rows else ""
@@ -51,7 +51,8 @@ def sentence(row: RunRow, now: int) -> str:
     when = moment_text(row.slot, zone, now)
     if row.count > 1:
         when += f" to {moment_text(row.last_slot, zone, row.slot)} ({plural(row.count, 'slot')})"
-    text = f"{when} {row.state.replace('_', ' ')}"
+    entry = "" if row.key is None else f" for {quoted(row.key)}"
+    text = f"{when}{entry} {row.state.replace('_', ' ')}"
     if row.started is not None:
         facts = [f"run {row.id}"]
         if row.finished is not None:

@@ -12,7 +12,7 @@ from nexrun.config import Limits
 from nexrun.output import Excerpt
 from nexrun.system.logs import LogSettings
 from nexrun.tasks.spec import TaskSpec
-from nexrun.tasks.work import Shell
+from nexrun.tasks.work import Shell, with_arguments
 from nexrun.triggers.durations import format_duration
 from nexrun.triggers.zones import to_datetime
 
@@ -48,10 +48,14 @@ class RunInfo(NamedTuple):
     slot: int
     zone: tzinfo
     attempt: int
+    key: str | None = None
+    arguments: str = ""
+    """Its entry's, as JSON."""
 
     def variables(self) -> dict[str, str]:
         """What the process of a shell or isolated run is told."""
         return {
+            "NEXRUN_KEY": self.key or "",
             "NEXRUN_TASK": self.task,
             "NEXRUN_RUN_ID": str(self.id),
             "NEXRUN_ATTEMPT": str(self.attempt),
@@ -59,6 +63,8 @@ class RunInfo(NamedTuple):
         }
 
     def told_to(self, program: Shell) -> Shell:
+        if self.arguments:
+            program = with_arguments(program, self.arguments)
         return program._replace(env={**self.variables(), **program.env})
 
 
@@ -103,6 +109,8 @@ class StartRuns(NamedTuple):
     at: float
     runs: list[tuple[int, str, int, int]]
     """Each run's ticket, task, id and slot."""
+    entries: Mapping[int, tuple[str, str, str]] = {}
+    """By ticket: the key, the arguments, and the name of the zone if it is not the task's."""
 
 
 class Step(NamedTuple):

@@ -8,14 +8,16 @@ from nexrun.config import Limits
 from nexrun.ledger.models import pause_of
 from nexrun.scheduler.lease import Lease
 from nexrun.scheduler.limiter import ConcurrencyLimiter
-from nexrun.scheduler.locks import UNREACHABLE, Locks
-from nexrun.scheduler.run import Coroutine, Run, RunEnded, RunReleased, Source
-from nexrun.scheduler.writer import LedgerWriter
+from nexrun.scheduler.locks import Locks
+from nexrun.scheduler.run import Coroutine, Run, RunEnded, RunReleased, Source, wait
+from nexrun.scheduler.writer import UNREACHABLE, LedgerWriter
 from nexrun.system.hostlocks import HostLocks
+from nexrun.tasks.spec import TaskSpec
 from nexrun.timers.clock import Clock
 from nexrun.triggers.durations import format_duration
 
 FIRST_BACKOFF_SECONDS, MAX_BACKOFF_SECONDS = 5.0, 600.0
+_RECHECK_PAUSE_SECONDS = 0.5
 
 
 class _Backoff(NamedTuple):
@@ -44,6 +46,10 @@ class Admission:
         """Tasks that have crashed a worker, until a run of theirs ends by itself."""
         self.loop_holders: dict[str, Run] = {}
         """Runs that hold a worker for so long that it was replaced, by their task."""
+        self.on_next_room: Callable[[], object] | None = None
+        """Called once, when a run next gives up its copy."""
+        self._copy_queues: dict[str, dict[Run, None]] = {}
+        self._wake = wake
         self._clock = clock
         self._writer = writer
         self._lease = lease
@@ -71,12 +77,18 @@ class Admission:
             return None
         if pause := pause_of(pauses, name, self._clock.wall()):
             return pause.describe(run.spec.zone)
-        if (holder := self.loop_holders.get(name)) is not None:
-            return f"run {holder.id} still held a worker"
-        if (backoff := self.backoffs.get(name)) and self._clock.monotonic() < backoff.until:
-            span = format_duration(backoff.seconds)
-            return f"run {backoff.run} crashed the worker, so the task was backed off for {span}"
-        return None
+        return self._harm_done_by(name)
+
+    def room(self, spec: TaskSpec, own_coming: int, all_coming: int) -> int:
+        """How many more runs of the task could start, after those that are not admitted yet."""
+        name = spec.name
+        if self._harm_done_by(name):
+            return 0
+        most = 1 if spec.policy.locks else spec.policy.max_copies or self._max_copies
+        room = most - self.copies.get(name, 0) - len(self._copy_queues.get(name, ())) - own_coming
+        if spec.program is not None or spec.policy.isolated:
+            room = min(room, self.processes.room(name) - own_coming)
+        return min(room, self.runs.room(name) - all_coming)
 
     def is_paused(self, name: str, instant: int) -> bool:
         return pause_of(self._writer.pauses, name, instant) is not None
@@ -85,7 +97,11 @@ class Admission:
         """Whether no other run stands in its way."""
         name, policy = run.spec.name, run.spec.policy
         copies = self.copies.get(name, 0)
-        if copies and (policy.overlap or copies >= (policy.max_copies or self._max_copies)):
+        if copies >= (policy.max_copies or self._max_copies):
+            return False
+        if policy.overlap and (
+            run.spec.own_lock(run.key) in self._locks.held if run.entry else copies
+        ):
             return False
         if policy.locks and any(f"lock {lock.name}" in self._locks.held for lock in policy.locks):
             return False
@@ -105,13 +121,39 @@ class Admission:
             raise RunEnded("skipped", f"{some} still running")
         self.copies[name], run.counted = copies + 1, True
 
+    def admit_entry(self, run: Run) -> Coroutine[None]:
+        """The same for an entry's run. It takes its copy later, for each attempt."""
+        while reason := self.skip_reason(run):
+            if run.source is not Source.QUEUED:
+                raise RunEnded("skipped", reason)
+            yield from wait(run, reason, _RECHECK_PAUSE_SECONDS)
+
+    def take_copy(self, run: Run) -> Coroutine[None]:
+        """After its locks, since a run that waits for a retry has locks and no copy."""
+        name = run.spec.name
+        most = run.spec.policy.max_copies or self._max_copies
+        if self.copies.get(name, 0) >= most or name in self._copy_queues:
+            (queue := self._copy_queues.setdefault(name, {}))[run] = None
+            try:
+                while self.copies.get(name, 0) >= most or next(iter(queue)) is not run:
+                    yield from wait(run, f"for room under the limit of {most:,} copies")
+            finally:
+                del queue[run]
+                if queue:
+                    self._wake(next(iter(queue)))
+                else:
+                    del self._copy_queues[name]
+        self.copies[name], run.counted = self.copies.get(name, 0) + 1, True
+
     def take_locks(self, run: Run) -> Coroutine[None]:
         policy = run.spec.policy
         if policy.overlap:
             yield from self._exclude_own_task(run, policy.overlap)
+        elif run.entry and run.source is Source.CATCH_UP:  # one slot at a time
+            yield from self._exclude_own_task(run, "queue")
         for lock, timeout in policy.locks:
             holder = yield from self._locks.take(
-                run, f"lock {lock}", inf if run.always_waits else timeout
+                run, f"lock {lock}", inf if run.always_waits or run.entry else timeout
             )
             if holder is not None:
                 waited = f", after waiting {format_duration(timeout)}" if timeout else ""
@@ -134,11 +176,23 @@ class Admission:
         for limiter in places:
             limiter.leave(run.spec.name)
 
+    def leave_copy(self, run: Run) -> None:
+        name, run.counted = run.spec.name, False
+        if left := self.copies[name] - 1:
+            self.copies[name] = left
+        else:
+            del self.copies[name]
+        if self._copy_queues and name in self._copy_queues:
+            self._wake(next(iter(self._copy_queues[name])))
+        if self.on_next_room is not None:
+            self._clock.soon(self.on_next_room)
+            self.on_next_room = None
+
     def release(self, run: Run) -> None:
         """Give back whatever the run was given."""
         name = run.spec.name
-        if run.counted and (left := self.copies.pop(name) - 1):
-            self.copies[name] = left
+        if run.counted:
+            self.leave_copy(run)
         self.leave_places(run)
         if run.locks:
             self._locks.release_all(run)
@@ -148,14 +202,28 @@ class Admission:
         if backoff and backoff.run != run.id and run.outcome in ("succeeded", "failed"):
             del self.backoffs[name]
 
+    def _harm_done_by(self, name: str) -> str | None:
+        if (holder := self.loop_holders.get(name)) is not None:
+            return f"run {holder.id} still held a worker"
+        if (backoff := self.backoffs.get(name)) and self._clock.monotonic() < backoff.until:
+            span = format_duration(backoff.seconds)
+            return f"run {backoff.run} crashed the worker, so the task was backed off for {span}"
+        return None
+
     def _exclude_own_task(self, run: Run, overlap: str) -> Coroutine[None]:
-        locks, own, queue_lock = self._locks, f"task {run.spec.name}", f"next {run.spec.name}"
+        locks, own = self._locks, run.spec.own_lock(run.key)
+        if overlap == "replace" and run.source is Source.QUEUED:
+            if (holder := (yield from locks.take(run, own))) is None:
+                return
+            if holder:
+                self._kill(holder, f"replaced by run {run.id}")
         if overlap == "skip" or run.always_waits:
             holder = yield from locks.take(run, own, inf if run.always_waits else 0)
             if holder is not None:
                 raise RunEnded("skipped", f"{_named(holder)} was still running")
             return
         # One run may wait: the holder of a second lock.
+        queue_lock = f"next {own.partition(' ')[2]}"
         if (waiting := (yield from locks.take(run, queue_lock))) is not None:
             raise RunEnded("skipped", f"{_named(waiting)} was already waiting for its turn")
         if (holder := (yield from locks.take(run, own))) is not None:

@@ -9,7 +9,6 @@ from math import inf
 from typing import NamedTuple
 
 from nexrun.ledger.models import TaskState
-from nexrun.ledger.waits import TASK_GONE
 from nexrun.protocol import status_page
 from nexrun.protocol.messages import (
     SUCCEEDED,
@@ -22,7 +21,7 @@ from nexrun.protocol.messages import (
     Unfit,
 )
 from nexrun.scheduler.events import Event, Events
-from nexrun.scheduler.run import Run, RunEnded, RunReleased
+from nexrun.scheduler.run import Run, RunReleased, task_gone
 from nexrun.scheduler.worker_handle import WorkerHandle
 from nexrun.system.logs import log
 from nexrun.timers.clock import Clock
@@ -108,7 +107,7 @@ class Dispatcher:
             worker.send_step(run, "attach", None)
 
     def cancel(self, run: Run, reason: str) -> None:
-        if run.action != "last hooks" and self._recall(run):
+        if run.action != "last hooks" and self.recall(run):
             self._wake(run)
         elif (worker := run.worker) is not None:
             worker.link.send(Cancel(run.ticket, reason))
@@ -117,7 +116,7 @@ class Dispatcher:
     def recall_unstarted(self, worker: WorkerHandle) -> None:
         """Take back the runs of which no code has been called."""
         for run in list(worker.runs.values()):
-            if run is not None and not run.started and self._recall(run):
+            if run is not None and not run.started and self.recall(run):
                 self._wake(run)
 
     def evacuate(self, worker: WorkerHandle) -> None:
@@ -125,7 +124,7 @@ class Dispatcher:
         for run in list(worker.runs.values()):
             if run is not None and run.action is None:
                 worker.detach(run)
-            elif run is not None and self._recall(run):
+            elif run is not None and self.recall(run):
                 self._wake(run)
 
     def on_progress(self, worker: WorkerHandle, progress: Progress) -> None:
@@ -186,11 +185,11 @@ class Dispatcher:
         """A worker knows only its own tasks, so the run goes on under that one's definition."""
         task = self._tasks.get(run.spec.name)
         if task is None or (task.spec.program is None) != (run.spec.program is None):
-            raise RunEnded("failed" if run.started else "skipped", TASK_GONE)
+            raise task_gone(run)
         run.spec = task.spec
         worker.attach(run)
 
-    def _recall(self, run: Run) -> bool:
+    def recall(self, run: Run) -> bool:
         """Take a step back, unless a worker has begun it."""
         if run.action is None:
             return False

@@ -20,6 +20,7 @@ from nexrun.protocol.messages import (
 from nexrun.scheduler import retries
 from nexrun.scheduler.admission import Admission
 from nexrun.scheduler.dispatcher import Dispatcher
+from nexrun.scheduler.entry_runs import EntryRuns
 from nexrun.scheduler.events import Event, Events
 from nexrun.scheduler.isolated_pool import IsolatedPool
 from nexrun.scheduler.lease import Lease
@@ -31,6 +32,7 @@ from nexrun.scheduler.run import (
     RunReleased,
     Source,
     raise_if_cancelled,
+    task_gone,
     wait,
 )
 from nexrun.scheduler.run_queue import RunQueue
@@ -73,6 +75,7 @@ class Executor:
         self.queue = RunQueue(
             clock, self.admission, self.dispatcher, self._begin, self._waits.confirming
         )
+        self.entry_runs = EntryRuns(clock, self.admission, self.dispatcher, self.cancel)
         self.draining = False
         self._reloads = 0
         self._catching_up: dict[str, Run] = {}  # by task, the last adopted slot of `every=True`
@@ -101,9 +104,14 @@ class Executor:
         if adopted.output:
             self._output_of(run).add("stdout", adopted.output)
         self.runs[run], now = None, self._clock.wall()
+        if run.entry is not None:
+            self.entry_runs.add(run.spec.name, [run])
         if run.started:
             run.source, run.start_reported = Source.RECOVERY, True
             self._begin(run)
+        elif run.entry is not None and not run.entry.schedule:
+            run.source = Source.QUEUED
+            self._clock.call_later((run.slot + 1 - now) / 1000, self._on_due, [run])
         elif now - max(run.slot, adopted.released) > max(policy.catch_up * 1000, MAX_LATENESS_MS):
             self._finish(run, Result("missed", run.waiting))
         elif adopted.kind == MANUAL:
@@ -166,7 +174,9 @@ class Executor:
     def _start_adopted_slot(self, run: Run) -> None:
         early, before = max(0.0, (run.slot - self._clock.wall()) / 1000), None
         start = partial(self._clock.call_later, early, self._on_due, [run])
-        if run.spec.policy.catch_up_every:  # one at a time
+        if run.entry is not None:
+            run.source = Source.ENTRY
+        elif run.spec.policy.catch_up_every:  # one at a time
             run.source, before = Source.CATCH_UP, self._catching_up.get(run.spec.name)
             self._catching_up[run.spec.name] = run
         if before is not None and before in self.runs:
@@ -229,9 +239,12 @@ class Executor:
         if (task := self._tasks.get(run.spec.name)) is not None:
             run.spec, run.reloads = task.spec, self._reloads  # one may have come since the claim
         elif run.cancel_reason is None:
-            raise RunEnded("failed" if run.started else "skipped", TASK_GONE)
+            raise task_gone(run)
         self._check_still_wanted(run)
-        admission.admit(run)
+        if run.entry is None:
+            admission.admit(run)
+        else:
+            yield from admission.admit_entry(run)
         if "filters" in run.spec.hooks and run.source is not Source.MANUAL and not run.started:
             reply = yield from self._step(run, "filters")
             if reply.result is not None:
@@ -241,6 +254,8 @@ class Executor:
         while True:
             if run.due is not None:
                 yield from self._wait_to_retry(run)
+            if not run.counted:
+                yield from admission.take_copy(run)
             yield from admission.take_places(run)
             if run.spec.program is None:
                 reply = yield from self._step(run, "attempt")
@@ -275,7 +290,8 @@ class Executor:
             if not run.started:
                 self._check_still_wanted(run)
                 if reason := self.admission.skip_reason(run):
-                    raise RunEnded("skipped", reason)
+                    queued = run.source is Source.QUEUED  # it waits once it is adopted again
+                    raise RunReleased(reason) if queued else RunEnded("skipped", reason)
 
     def _check_still_wanted(self, run: Run) -> None:
         """A slot that has waited for a worker falls under its task's catch-up rule."""
@@ -312,6 +328,10 @@ class Executor:
         self._output_of(run).logged("warning", "attempt failed", fields)
         self._writer.save_progress(run)
         self.admission.leave_places(run)
+        if run.entry is not None:  # or a few that fail would hold up all the others
+            self.admission.leave_copy(run)
+            if run.worker is not None and "before" not in run.spec.hooks:
+                run.worker.detach(run)
         if run.interrupted and not self.draining:  # it can go on here, in another worker
             run.interrupted, run.cancel_reason, run.cancelled_at = False, None, inf
             if run.worker is not None:
@@ -333,7 +353,7 @@ class Executor:
     def _move_to_new_code(self, run: Run) -> None:
         if (task := self._tasks.get(run.spec.name)) is None:
             raise RunEnded("failed", TASK_GONE)
-        if task.spec.lock_names != run.spec.lock_names:
+        if task.spec.lock_names(run.key) != run.spec.lock_names(run.key):
             raise RunReleased("its locks have changed")  # adopting it takes the new ones
         run.spec, run.reloads = task.spec, self._reloads
         if run.worker is not None:
@@ -341,6 +361,7 @@ class Executor:
 
     def _note_start(self, run: Run, monotonic: float) -> None:
         run.started = run.started or monotonic * 1000 + self._clock.wall_offset_ms()
+        run.attempt_begun = run.attempt
         if not run.start_reported:  # each worker that it meets says so anew
             run.start_reported = True
             self._events.emit(Event("run_started", run.spec.name, None, run))
@@ -370,6 +391,8 @@ class Executor:
     def _let_go(self, run: Run) -> None:
         self.admission.release(run)
         del self.runs[run]
+        if run.entry is not None:
+            self.entry_runs.remove(run)
         for fn in run.on_finish:
             fn()
 
@@ -397,9 +420,11 @@ def _is_interrupted(result: Result | None) -> bool:
 
 
 def _as_cut(run: Run, reply: StepDone) -> StepDone:
-    """Where the code ran, a stop looks like a kill."""
-    if not (run.interrupted and reply.result and reply.result.outcome == "cancelled"):
+    """Where the code ran, a stop or an entry's expiry looks like a kill."""
+    if not (reply.result and reply.result.outcome == "cancelled"):
         return reply
+    if not run.interrupted:
+        return reply._replace(result=reply.result._replace(outcome=run.cancel_outcome))
     if not run.started:
         raise RunReleased(run.cancel_reason)
     return reply._replace(result=reply.result._replace(outcome="interrupted"))

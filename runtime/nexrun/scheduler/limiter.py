@@ -26,6 +26,12 @@ class ConcurrencyLimiter:
         limit = self._shared if name in self._running else self.limit
         return self.count < limit and name not in self._waiting
 
+    def room(self, name: str) -> int:
+        """For how many runs of that task."""
+        return max(self._shared - self.count, self.has_room(name)) - len(
+            self._waiting.get(name, ())
+        )
+
     def enter(self, run: Run, name: str) -> None:
         self.count += 1
         self._running[name] = self._running.get(name, 0) + 1

@@ -5,11 +5,10 @@ from functools import partial
 
 from nexrun.ledger import locks
 from nexrun.scheduler.run import Coroutine, Run, RunReleased, wait
-from nexrun.scheduler.writer import LedgerWriter
+from nexrun.scheduler.writer import UNREACHABLE, LedgerWriter
 from nexrun.system.hostlocks import HostLocks
 from nexrun.timers.clock import Clock
 
-UNREACHABLE = "this host could not reach the ledger"
 _POLL_SECONDS = 0.1  # another process does not tell us when it lets go
 
 

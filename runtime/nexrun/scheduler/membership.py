@@ -42,9 +42,13 @@ class Membership:
         clock_monitor: ClockMonitor,
         host: HostLocks | None,
         on_in_force: Callable[[list[str]], object],
+        on_tick: Callable[[], object],
     ) -> None:
-        """`on_in_force` gets tasks whose schedule here has become the fleet's."""
-        self._on_in_force = on_in_force
+        """`on_in_force` gets tasks whose schedule here has become the fleet's.
+
+        `on_tick` is called with each regular poll, so that it can share that write.
+        """
+        self._on_in_force, self._on_tick = on_in_force, on_tick
         self.rank, self.fleet_size = 0, 1
         self._clock = clock
         self._writer = writer
@@ -94,6 +98,7 @@ class Membership:
             self._cancel_leased_runs(why)
         if busy or now - self._polled_at >= _IDLE_POLL_SECONDS:
             self.poll()
+            self._on_tick()
         self._timer = self._clock.call_at(now + seconds, self._tick)
 
     def _cancel_leased_runs(self, reason: str) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from math import inf
 
+from nexrun.errors import NexrunError
 from nexrun.output import RunOutput
 from nexrun.protocol.messages import SUCCEEDED, Environment, Result, deadline_passed
 from nexrun.scheduler.isolated_pool import IsolatedPool
@@ -36,7 +37,7 @@ class ProcessRuns:
             if isinstance(program := run.spec.program, Shell):
                 return (yield from self._shell(run, program, environment, output))
             return (yield from self._python(run, environment, output))
-        except CannotStart as error:
+        except (CannotStart, NexrunError) as error:
             reason = str(error)
         except OSError as error:  # no descriptors left
             reason = f"it could not start: {error.strerror}"
@@ -47,10 +48,11 @@ class ProcessRuns:
         self, run: Run, program: Shell, environment: Environment, output: Output
     ) -> Coroutine[Result]:
         deadline = self._begin(run)
+        program = run.info().told_to(program)
         child = ChildProcess(
             lambda text: output().printed("stdout", text), partial(self._wake, run)
         )
-        child.start(run.info().told_to(program), environment)
+        child.start(program, environment)
         if cut := (yield from self._await_exit(run, child, deadline)):
             return cut
         return (

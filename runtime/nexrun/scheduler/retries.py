@@ -15,6 +15,8 @@ def is_due(run: Run, reply: StepDone) -> bool:
     policy, result = run.spec.policy, reply.result
     if not (policy.retry and result and run.started) or (run.cancel_reason and not run.interrupted):
         return False
+    if not run.may_retry:
+        return False
     if result.outcome == "interrupted":
         return run.attempt <= policy.retries_after_cut
     failed = result.outcome in ("failed", "timed_out") and not reply.hooks_called

@@ -1,12 +1,15 @@
 """A run that is claimed and not yet recorded, as the scheduler sees it."""
 
 from collections.abc import Callable, Generator
+from datetime import tzinfo
 from enum import Enum, auto
 from math import inf
 from typing import TYPE_CHECKING, TypeVar
 
 from nexrun.ledger.models import RunRecord, TaskState
+from nexrun.ledger.waits import TASK_GONE
 from nexrun.protocol.messages import Action, Result, RunInfo, StepDone
+from nexrun.triggers.zones import stored_zone
 
 if TYPE_CHECKING:
     from nexrun.scheduler.limiter import ConcurrencyLimiter
@@ -27,6 +30,8 @@ class Source(Enum):
     AT_START = auto()
     MANUAL = auto()
     CATCH_UP = auto()  # one of the slots of `catch_up(every=True)`
+    ENTRY = auto()  # a slot of a repeating entry
+    QUEUED = auto()  # a one-off entry, which only a filter skips
     RECOVERY = auto()  # it has started elsewhere, and was adopted
 
 
@@ -37,7 +42,11 @@ class Run(RunRecord):
     life: Coroutine[None] | None = None
     timer = 0
     cancel_reason: str | None = None
+    cancel_outcome = "cancelled"
     cancelled_at = inf
+    may_retry = True
+    attempt_begun = attempt_reported = 0
+    """The last attempt that is known to have begun; and the last that clients know of."""
     interrupted = False
     """It was cancelled by a stop or a fault, and not on purpose."""
     start_reported = False
@@ -77,10 +86,15 @@ class Run(RunRecord):
     @property
     def always_waits(self) -> bool:
         """For locks and places, whatever its task says: its slot will not come again."""
-        return self.source in (Source.CATCH_UP, Source.RECOVERY)
+        return self.source in (Source.CATCH_UP, Source.QUEUED, Source.RECOVERY)
+
+    @property
+    def zone(self) -> tzinfo:
+        return stored_zone(self.entry.zone) if self.entry and self.entry.zone else self.spec.zone
 
     def info(self) -> RunInfo:
-        return RunInfo(self.id, self.spec.name, self.slot, self.spec.zone, self.attempt)
+        facts = self.id, self.spec.name, self.slot, self.zone, self.attempt
+        return RunInfo(*facts, self.key, self.entry.arguments if self.entry else "")
 
 
 class RunEnded(Exception):
@@ -94,9 +108,15 @@ class RunReleased(Exception):
     """Between its steps, a run is left to the ledger, for whichever node can go on with it."""
 
 
+def task_gone(run: Run) -> Exception:
+    if run.entry is not None and not run.started:
+        return RunReleased("its task was removed")
+    return RunEnded("failed" if run.started else "skipped", TASK_GONE)
+
+
 def raise_if_cancelled(run: Run) -> None:
     if (reason := run.cancel_reason) is not None:
-        raise RunReleased(reason) if run.interrupted else RunEnded("cancelled", reason)
+        raise RunReleased(reason) if run.interrupted else RunEnded(run.cancel_outcome, reason)
 
 
 def wait(run: Run, reason: str | None, seconds: float = inf, until: float = inf) -> Coroutine[None]:

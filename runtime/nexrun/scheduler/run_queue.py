@@ -58,7 +58,10 @@ class RunQueue:
             if (
                 spec.program is None
                 and "filters" not in spec.hooks
-                and spec.name not in admission.copies
+                and (
+                    spec.name not in admission.copies
+                    or (run.entry and admission.is_uncontended(run))
+                )
                 and not spec.policy.locks
                 and not (spec.policy.overlap and admission.takes_fleet_locks(run))
                 and admission.skip_reason(run) is None

@@ -13,6 +13,7 @@ from nexrun.ledger.transaction import WriteTransaction
 from nexrun.protocol import messages
 from nexrun.scheduler.claimer import BUSY, Claimer
 from nexrun.scheduler.clock_monitor import ClockMonitor
+from nexrun.scheduler.entry_claimer import EntryClaimer
 from nexrun.scheduler.events import Event, Events
 from nexrun.scheduler.executor import Executor
 from nexrun.scheduler.lease import Lease
@@ -63,8 +64,9 @@ class Scheduler:
         )
         self.dispatcher = executor.dispatcher
         self.clock_monitor = monitor = ClockMonitor(clock, self._on_clock_jump)
+        self.entries = entries = EntryClaimer(clock, writer, executor, self.tasks, host is not None)
         self.membership = Membership(
-            clock, writer, executor, self.lease, monitor, host, self._introduce
+            clock, writer, executor, self.lease, monitor, host, self._introduce, entries.poll_fully
         )
         self.claimer = Claimer(clock, writer, executor, self.membership, monitor, host is not None)
         self.pruner = Pruner(clock, writer, self.tasks, limits.ledger_size)
@@ -75,12 +77,13 @@ class Scheduler:
         self._added_later: set[str] = set()
         self._unscheduled: set[tuple[str, str]] = set()  # until the ledger knows
         self._downtime = NO_DAEMON
+        self._offline_since = 0.0
         self._pending_at_start: set[str] = set()  # `at_start` tasks that wait for the ledger
 
     @property
     def busy(self) -> bool:
         """Whether any run is running, or claimed and about to."""
-        return bool(self.executor.runs or self.claimer.in_flight)
+        return bool(self.executor.runs or self.claimer.in_flight or self.entries.polling)
 
     def set_limits(self, limits: Limits) -> None:
         self.executor.admission.set_limits(limits)
@@ -112,6 +115,7 @@ class Scheduler:
     def add(self, specs: Sequence[TaskSpec], run_at_start: bool = True) -> None:
         """Put tasks in force, replacing those of the same names."""
         now, here, new = int(self.clock.wall()), environment(), []
+        self.entries.on_tasks_added([spec.name for spec in specs if spec.name not in self.tasks])
         for spec in specs:
             old, enabled = self.tasks.get(spec.name), spec.policy.runs_in(here)
             if old is not None and enabled and _same_slots(old.spec, spec):
@@ -177,6 +181,7 @@ class Scheduler:
             self.scheduling = False
             self.membership.recover_for(None)
             self.claimer.clear()
+            self.entries.stop()
             self.executor.isolated.stop_planning()
             self.pruner.stop()
             self.overdue_check.stop()
@@ -196,6 +201,7 @@ class Scheduler:
     def on_written(self, request: WriteRequest, result: WriteResult, began: float) -> None:
         if request.join and result.last_served is not None:
             self._downtime = NO_DAEMON._replace(down=(result.last_served, int(self.clock.wall())))
+            self.entries.note_outage(result.last_served, self._downtime)
         self.membership.on_written(result, began)
         self.pruner.on_written(request.results, result.added_bytes)
         self.lost.update(result.lost)
@@ -206,15 +212,19 @@ class Scheduler:
             self.membership.poll()
         if result.has_alerts:
             self.on_alerts_stored()
+        if result.pauses is not None:
+            self.entries.on_pauses_changed()
         if result.pauses and self.dispatcher.current is not None:  # they are admitted anew
             self.dispatcher.recall_unstarted(self.dispatcher.current)
 
     def on_offline(self, error: Exception) -> None:
         self.membership.on_offline()
+        self._offline_since = self.clock.wall()
         self.events.emit(Event("ledger_down", None, str(error)))
 
     def on_online(self) -> None:
         self.events.emit(Event("ledger_up"))
+        self.entries.note_outage(self._offline_since, _OUTAGE)
         self._register_again(_OUTAGE)
         self._withdraw_tasks()
 
@@ -265,6 +275,7 @@ class Scheduler:
         self._downtime = NO_DAEMON
         if self.scheduling:
             self.pruner.start()
+            self.entries.start()
 
     def _schedule(self, tasks: list[TaskState], why: MissReason | None, run_at_start: bool) -> None:
         """Hand registered tasks to the claimer, and start those that run at a start or a boot."""
@@ -285,6 +296,7 @@ class Scheduler:
                     self.claimer.start_now(run, MANUAL, partial(self._keep_if_denied, run))
         if any(task.spec.policy.expect_success for task in current):
             self.overdue_check.check_after(0)
+        self.entries.poll_fully()
 
     def _keep_if_denied(self, run: Run) -> None:
         if not run.id:
@@ -307,6 +319,8 @@ class Scheduler:
             self._register_again(BUSY)
         else:
             self.claimer.replan(_JUMP)
+            self.entries.note_outage(self.clock.wall() - ms, _JUMP)
+            self.entries.poll_fully()
 
 
 def _same_slots(old: TaskSpec, new: TaskSpec) -> bool:

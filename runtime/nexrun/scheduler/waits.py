@@ -3,12 +3,13 @@
 from collections.abc import Callable, Collection
 from math import inf
 
+from nexrun.ledger import waits
 from nexrun.scheduler.dispatcher import Dispatcher
-from nexrun.scheduler.locks import UNREACHABLE
-from nexrun.scheduler.run import Coroutine, Run, RunReleased, raise_if_cancelled
+from nexrun.scheduler.run import Coroutine, Run, RunEnded, RunReleased, raise_if_cancelled, wait
 from nexrun.scheduler.writer import LedgerWriter
 from nexrun.timers.clock import Clock
 
+_ASK_AGAIN_SECONDS = 0.25
 _STORE_AFTER_SECONDS = 0.25  # a shorter wait is not worth two writes
 
 
@@ -36,26 +37,36 @@ class Waits:
 
     def confirm_start(self, run: Run) -> Coroutine[None]:
         """Before an attempt of a run that is stored as waiting. Another node may have it by now."""
+        while (refusal := (yield from self._ask_to_start(run))) == waits.UNDECIDED:
+            yield from wait(run, run.waiting, _ASK_AGAIN_SECONDS)
+        if refusal in (waits.CANCELLED, waits.REPLACED):
+            raise RunEnded("cancelled", refusal)
+        if refusal is not None:
+            raise RunReleased(refusal)
+        run.attempt_started = self._clock.wall() if run.attempt > 1 else None
+
+    def _ask_to_start(self, run: Run) -> Coroutine[str | None]:
+        """Returns why the run may not, and then leaves it as it was."""
         raise_if_cancelled(run)
         before = run.attempt, run.waiting, run.due, run.traceback
-        answers: list[bool] = []
+        answers: list[str | None] = []
 
-        def on_answer(may_start: bool) -> None:
-            answers.append(may_start)
+        def on_answer(refusal: str | None) -> None:
+            answers.append(refusal)
             self._wake(run)
 
         run.attempt += run.due is not None
-        run.waiting, run.due, run.traceback = None, None, ""
+        run.waiting, run.due, run.traceback, run.starting = None, None, "", True
         self.confirming.add(run)
         self._writer.confirm_start(run, on_answer)
         while not answers:
             yield inf
         self.confirming.remove(run)
-        if not answers[0] or run.cancel_reason is not None:
+        run.starting = False
+        if answers[0] is not None or run.cancel_reason is not None:
             run.attempt, run.waiting, run.due, run.traceback = before
             raise_if_cancelled(run)
-            raise RunReleased(UNREACHABLE)
-        run.attempt_started = self._clock.wall() if run.attempt > 1 else None
+        return answers[0]
 
     def _store(self) -> None:
         self._store_due, now = False, self._clock.wall()

@@ -65,6 +65,7 @@ class WorkerHandle:
         self._clock = clock
         self._free_tickets: list[int] = []
         self._unsent: dict[float, list[tuple[int, str, int, int]]] = {}
+        self._unsent_entries: dict[int, tuple[str, str, str]] = {}
         self._steps_due = self._steps_reached = 0
         self._due_since: deque[tuple[int, float]] = deque()  # `_steps_due`, and when it got there
         self._last_request = 0
@@ -98,6 +99,8 @@ class WorkerHandle:
                 batch = self._unsent[run.start_at] = []
                 self._clock.soon(self.flush)
             batch.append((ticket, run.spec.name, run.id, run.slot))
+            if (entry := run.entry) is not None:
+                self._unsent_entries[ticket] = entry.key, entry.arguments, entry.zone
         else:
             self.flush()
             followed = run.on_output is not None
@@ -107,8 +110,12 @@ class WorkerHandle:
 
     def flush(self) -> None:
         batches, self._unsent = self._unsent, {}
+        entries, self._unsent_entries = self._unsent_entries, {}
         for at, runs in batches.items():
-            self.link.send(StartRuns(at, runs))
+            theirs = (
+                {run[0]: entries[run[0]] for run in runs if run[0] in entries} if entries else {}
+            )
+            self.link.send(StartRuns(at, runs, theirs))
             if at > self._clock.monotonic():
                 self._clock.call_at(at, self._count_due, len(runs))
             else:

@@ -21,6 +21,7 @@ from nexrun.timers.clock import Clock, Waiter
 
 T = TypeVar("T")
 
+UNREACHABLE = "this host could not reach the ledger"
 _GATHER_SECONDS = 0.01
 _RETRY_SECONDS = 1.0
 _CLOSE_TIMEOUT_SECONDS = 8.0
@@ -102,16 +103,18 @@ class LedgerWriter:
             if record.released:
                 self.releasing.add(record.id)
 
-    def confirm_start(self, record: RunRecord, on_done: Callable[[bool], object]) -> None:
-        """Write that a run waits no longer. `on_done` is told whether its attempt may begin."""
+    def confirm_start(self, record: RunRecord, on_done: Callable[[str | None], object]) -> None:
+        """Write that a run waits no longer. `on_done` gets None, or why it may not begin."""
 
         def on_written(result: WriteResult | None) -> None:
-            if record.offline or result is not None:
-                on_done(result is None or record.offline or record.id in result.still_ours)
-            elif self.offline is not None and self.bug is None and self.is_local(record.task):
-                self.offline.note_start(int(self._clock.wall()), partial(on_done, True))
+            if record.offline or (result is not None and record.id in result.still_ours):
+                on_done(None)
+            elif result is not None:
+                on_done(result.refused.get(record.id, UNREACHABLE))
+            elif record.entry or self.bug or self.offline is None or not self.is_local(record.task):
+                on_done(UNREACHABLE)  # an entry may have been cancelled
             else:
-                on_done(False)
+                self.offline.note_start(int(self._clock.wall()), partial(on_done, None))
 
         self.save_progress(record)
         self._after_next(on_written)
@@ -156,11 +159,11 @@ class LedgerWriter:
             if error is None and on_done is not None:
                 on_done(answer)
 
-        self._query(query, on_answer)
+        self.ask(query, on_answer)
 
     def write(self, query: Callable[[WriteTransaction], T]) -> T:
         """The same for a greenlet, which waits for the answer."""
-        answer: T = self._wait_for(partial(self._query, query))
+        answer: T = self._wait_for(partial(self.ask, query))
         return answer
 
     def read(self, query: Callable[[Database], T]) -> T:
@@ -239,7 +242,8 @@ class LedgerWriter:
             raise outcome[0][1]
         return outcome[0][0]
 
-    def _query(self, query: Callable[[WriteTransaction], Any], on_answer: OnDone) -> None:
+    def ask(self, query: Callable[[WriteTransaction], Any], on_answer: OnDone) -> None:
+        """Like `submit`, but `on_answer` also hears of a failure."""
         if self.error is None:
             self._next.request.queries.append(query)
             self._next.on_answers.append(on_answer)

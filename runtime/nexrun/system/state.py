@@ -45,6 +45,7 @@ LEDGER_URL, APP_NAME = "ledger-url", "app-name"
 
 class StateFolder:
     chosen: "StateFolder | None" = None
+    """That of the app which nexrun has loaded or started in this process."""
 
     def __init__(self, path: str) -> None:
         self.path = os.path.abspath(os.path.expanduser(path))

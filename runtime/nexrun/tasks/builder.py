@@ -12,14 +12,16 @@ from typing import TYPE_CHECKING, Any, Self
 from zlib import crc32
 
 from nexrun.errors import ScheduleError
+from nexrun.tasks.frequencies import ON_DEMAND
 from nexrun.tasks.naming import name_of_callable, name_of_text, parse_name
 from nexrun.tasks.options import TaskOptions
-from nexrun.tasks.signatures import check_callable, signature_error
+from nexrun.tasks.signatures import check_callable, partial_signature_error, signature_error
 from nexrun.tasks.task import Hooks, Lock, Policy, SourceLocation, Task, raise_all
 from nexrun.tasks.usage_errors import explain, explain_wrong_arguments, nearest_method, place_of
 from nexrun.tasks.work import Call, Command, Job, Shell, Work
 from nexrun.text import join_words, quoted
 from nexrun.triggers.timing import Timing, resolve
+from nexrun.triggers.trigger import AtStart
 from nexrun.triggers.zones import END, machine_zone, to_datetime, to_instant
 
 Path = str | os.PathLike[str]
@@ -81,7 +83,7 @@ class TaskBuilder(TaskOptions):
         given = options.pop("name", None)
         name = given or self._default_name()
         try:
-            if problem:
+            if problem := problem or self._misfit(options):
                 raise ValueError(problem)
             timing, trigger = resolve(self._timing(name, options))
         except ValueError as error:
@@ -97,6 +99,15 @@ class TaskBuilder(TaskOptions):
             name, self._work, timing, trigger, policy, hooks, self._origin, given is not None
         )
 
+    def _misfit(self, options: dict[str, Any]) -> str | None:
+        """What is wrong with a function's arguments. Entries may bring those that it lacks."""
+        if not isinstance(work := self._work, Call):
+            return None
+        problem = signature_error(work.fn, len(work.args), work.kwargs)
+        if problem and ON_DEMAND in options.get("frequency", ()):
+            problem = partial_signature_error(work.fn, len(work.args), work.kwargs)
+        return problem and f"its arguments do not fit ({problem}); write call(fn, argument, ...)"
+
     def _timing(self, name: str, options: dict[str, Any]) -> Timing:
         """Take the options about time out of `options`, which leaves the policy and the hooks."""
         frequencies = options.pop("frequency", ())
@@ -111,7 +122,7 @@ class TaskBuilder(TaskOptions):
         if not options:
             return Timing(frequencies[0], zone)
         spread = round(options.pop("spread", 0) * 1000)
-        if frequencies[0].start and frequencies[0].start.boot:
+        if isinstance(untimed := frequencies[0].untimed, AtStart) and untimed.boot:
             spread = 0  # so that a whole crontab can be spread, even with @reboot in it
         return Timing(
             frequencies[0],
@@ -200,7 +211,7 @@ class TaskFactory(ABC):
         if isinstance(line, str):
             argv = ("/bin/sh", "-c", line)
         try:
-            work = Shell(argv, _folder(cwd), _variables(env))
+            work = Shell(argv, _folder(cwd), _variables(env), takes_words=not isinstance(line, str))
         except ValueError as error:
             work, problem = Shell(argv), problem or str(error)
         builder = self._new(work, (name_of_text, text), caller(3)[0])
@@ -226,7 +237,7 @@ class TaskFactory(ABC):
             builder._add("frequency", lambda frequency: frequency, line.frequency)
             if line.zone is not None:
                 builder.timezone(line.zone)
-            if line.frequency.start is not None:
+            if line.frequency.untimed is not None:
                 builder.on_every_server()
         return group
 
@@ -237,8 +248,6 @@ class TaskFactory(ABC):
             check_callable(work.fn)
         except ValueError as error:
             return builder._refuse(error)
-        if problem := signature_error(work.fn, len(work.args), work.kwargs):
-            builder._refuse(f"its arguments do not fit ({problem}); write call(fn, argument, ...)")
         return builder
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import click
 
 
-def usage_error(command: click.Command, argv: Sequence[str]) -> str | None:
+def usage_error(command: click.Command, argv: Sequence[str], complete: bool = True) -> str | None:
     """Find what is wrong with these arguments. No callback runs, and no file is looked for."""
     context = click.Context(command, info_name=argv[0], **command.context_settings)
     try:
@@ -18,6 +18,8 @@ def usage_error(command: click.Command, argv: Sequence[str]) -> str | None:
                 parameter.type_cast_value(context, value)
             elif value in (None, ()) and parameter.required and not _has_default(parameter):
                 raise click.MissingParameter(ctx=context, param=parameter)
+    except (click.MissingParameter, click.BadOptionUsage, click.BadArgumentUsage) as error:
+        return error.format_message() if complete else None  # an entry may bring the rest
     except click.UsageError as error:
         return error.format_message()
     takes_more = context.allow_extra_args or isinstance(command, click.Group)

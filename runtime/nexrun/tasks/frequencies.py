@@ -23,9 +23,10 @@ from nexrun.triggers.days import (
 from nexrun.triggers.durations import Duration, duration_in_words, parse_duration
 from nexrun.triggers.times import Moment, Time, parse_moment, parse_time
 from nexrun.triggers.timing import Frequency
-from nexrun.triggers.trigger import AtStart
+from nexrun.triggers.trigger import AtStart, OnDemand
 
 Day = int | str
+ON_DEMAND = Frequency("on_demand", "On demand", untimed=OnDemand())
 _QUARTERS = (1, 4, 7, 10)
 _MAX_VALUES = 10_000
 
@@ -163,7 +164,13 @@ class FrequencyOptions(BuilderBase):
 
     def at_start(self) -> Self:
         """Once for each `nexrun serve`, and not again at a reload."""
-        return self._when(lambda: Frequency("at_start", "When the daemon starts", start=AtStart()))
+        return self._when(
+            lambda: Frequency("at_start", "When the daemon starts", untimed=AtStart())
+        )
+
+    def on_demand(self) -> Self:
+        """No slots of its own: it runs for the entries that a `Client` stores, or by hand."""
+        return self._when(lambda: ON_DEMAND)
 
 
 def flatten(values: Iterable[object]) -> list[object]:

@@ -66,6 +66,17 @@ def _signature_error(fn: Callable[..., object], count: int, *keywords: str) -> s
 _signature_error_cached = lru_cache(maxsize=256)(_signature_error)
 
 
+def partial_signature_error(
+    fn: Callable[..., object], count: int, keywords: Mapping[str, Any]
+) -> str | None:
+    """The same, if more arguments are to follow."""
+    try:
+        inspect.signature(fn, follow_wrapped=False).bind_partial(*range(count), **keywords)
+    except TypeError as error:
+        return str(error)
+    return None
+
+
 def takes_no_parameters(fn: Callable[..., object]) -> bool:
     try:
         return not inspect.signature(fn).parameters

@@ -39,10 +39,13 @@ class TaskSpec(NamedTuple):
     def zone(self) -> tzinfo:
         return self.timing.zone
 
-    @property
-    def lock_names(self) -> set[str]:
+    def own_lock(self, key: str | None) -> str:
+        """The lock of `without_overlapping`, which holds for each entry apart."""
+        return f"task {self.name}" if key is None else f"entry {self.name}\n{key}"
+
+    def lock_names(self, key: str | None) -> set[str]:
         """Those that a run holds once it has started."""
-        own = {f"task {self.name}"} if self.policy.overlap else set()
+        own = {self.own_lock(key)} if self.policy.overlap else set()
         return own | {f"lock {lock.name}" for lock in self.policy.locks}
 
     @property

@@ -1,8 +1,11 @@
 """What a task does."""
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
+
+from nexrun.errors import NexrunError
 
 
 class Job(ABC):
@@ -44,6 +47,25 @@ class Shell(NamedTuple):
     stdin: bytes = b""
     user: str | None = None
     mail: Mail | None = None
+    takes_words: bool = False
+    """It was given as a list, so no shell would read what is added to `argv`."""
 
 
 Work = Call | Command | Shell
+W = TypeVar("W", bound=Work)
+
+
+def with_arguments(work: W, arguments: str) -> W:
+    """The work with an entry's arguments, which are JSON, after its own."""
+    args, kwargs = json.loads(arguments)
+    if isinstance(work, Call):
+        return cast(W, Call(work.fn, (*work.args, *args), {**work.kwargs, **kwargs}))
+    if kwargs:
+        raise NexrunError("a command takes no kwargs; give the entry its words as args")
+    if args and isinstance(work, Shell) and not work.takes_words:
+        raise NexrunError("a shell would read the entry's args; give shell() a list of words")
+    words = [arg if isinstance(arg, str) else json.dumps(arg) for arg in args]
+    if any("\0" in word for word in words):
+        raise NexrunError("a command's words cannot hold a NUL character")
+    assert isinstance(work, Command | Shell)
+    return cast(W, work._replace(argv=(*work.argv, *words)))

@@ -1,5 +1,6 @@
 """Testing a schedule without waiting: the real scheduler and worker, on a virtual clock."""
 
-from nexrun.testing.simulation import SimulatedRun, Simulation, simulate
+from nexrun.client.client import RecordedRun
+from nexrun.testing.simulation import Simulation, simulate
 
-__all__ = ["SimulatedRun", "Simulation", "simulate"]
+__all__ = ["RecordedRun", "Simulation", "simulate"]

@@ -101,7 +101,8 @@ class FakeRunner(Runner):
 
 
 def _run_shell(run: WorkerRun, program: Shell, environment: Environment) -> None:
-    program = RunInfo(run.id, run.name, run.slot, run.zone, run.attempt).told_to(program)
+    info = RunInfo(run.id, run.name, run.slot, run.zone, run.attempt, run.key, run.arguments)
+    program = info.told_to(program)
     try:
         code = run_to_end(
             program, environment, lambda text: run.own_output().printed("stdout", text)

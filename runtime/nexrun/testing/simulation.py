@@ -5,12 +5,16 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from datetime import datetime
 from itertools import count
-from typing import NamedTuple, cast
+from typing import cast
+
+from greenlet import getcurrent
 
 from nexrun import aio, timers
+from nexrun.client.client import Client, RecordedRun, recorded
+from nexrun.client.store import Connections, LedgerStore
 from nexrun.errors import NexrunError
 from nexrun.ledger import queries
-from nexrun.ledger.database import connect
+from nexrun.ledger.database import Database, connect
 from nexrun.ledger.models import OUTCOMES, Node
 from nexrun.ledger.queries import RunRow
 from nexrun.observers.event_hooks import EventForwarder
@@ -27,23 +31,31 @@ from nexrun.text import did_you_mean, join_words, quoted
 from nexrun.timers.virtual import VirtualClock
 from nexrun.triggers.durations import Duration, parse_duration
 from nexrun.triggers.times import Moment, first_instant, parse_moment
-from nexrun.triggers.zones import machine_zone, stored_zone, to_datetime
+from nexrun.triggers.zones import machine_zone, to_datetime
 
 Failure = bool | int | BaseException | type[BaseException]
 
 
-class SimulatedRun(NamedTuple):
-    """A row of the ledger, with the fields of `schedule:history`."""
+class _SimulatedLedger(Connections):
+    def __init__(self, simulation: "Simulation") -> None:
+        self._simulation, self._test = simulation, getcurrent()
 
-    id: int
-    task: str
-    scheduled_for: datetime
-    started_at: datetime | None
-    finished_at: datetime | None
-    attempt: int
-    outcome: str
-    reason: str | None
-    count: int  # type: ignore[assignment]
+    @contextmanager
+    def use(self) -> Iterator[Database]:
+        if not self._simulation._over:
+            self._simulation._record()
+        yield self._simulation._db
+
+    def wake(self, due: float) -> None:
+        self._simulation.scheduler.entries.on_stored(due)
+
+    def sleep(self, seconds: float) -> None:
+        """No time passes, but the scheduler gets to answer."""
+        clock = self._simulation.clock
+        clock.advance(0) if getcurrent() is self._test else clock.sleep(0)
+
+    def close(self) -> None:
+        pass
 
 
 class Simulation:
@@ -57,6 +69,8 @@ class Simulation:
         self._daemons = count(1)
         self._scheduler: Scheduler | None = None
         self._over = False
+        self.client = Client._over(LedgerStore(_SimulatedLedger(self)), self.clock.wall)
+        """Stores entries in the simulation. Meanwhile `app.client` is the same."""
 
     @property
     def now(self) -> datetime:
@@ -93,14 +107,14 @@ class Simulation:
 
         self._fakes[self._name(task)] = Fake(parse_duration(takes) if takes else 0, error)
 
-    def runs(self, task: str | None = None, outcome: str | None = None) -> list[SimulatedRun]:
+    def runs(self, task: str | None = None, outcome: str | None = None) -> list[RecordedRun]:
         """What became of the slots so far, oldest first, skipped and missed ones included."""
         if outcome is not None and outcome not in OUTCOMES:
             raise NexrunError(
                 f"an outcome is {join_words(OUTCOMES, 'or')}, not {quoted(outcome)}."
                 + did_you_mean(str(outcome), OUTCOMES)
             )
-        return [_as_run(row) for row in self.rows(task) if outcome in (None, row.outcome)]
+        return [recorded(row) for row in self.rows(task) if outcome in (None, row.outcome)]
 
     def rows(self, task: str | None = None) -> list[RunRow]:
         if not self._over:
@@ -147,9 +161,9 @@ class Simulation:
             EventForwarder(scheduler.events, scheduler.dispatcher).on_new_worker(has_hooks=True)
             # Some events come only of a written result.
             scheduler.events.listen(lambda _: clock.soon(scheduler.writer.flush), "run_finished")
+        scheduler.writer.flush()
         for hook in app.start_hooks if self._execute else ():
             aio.call(hook)
-        scheduler.writer.flush()
         self._joined.worker.send_ready(list(app.tasks.values()))
         clock.advance(0)
         scheduler.pruner.stop()  # a simulation keeps every run
@@ -198,28 +212,8 @@ def simulate(
         ):
             undo.callback(setattr, owner, name, getattr(owner, name))
             setattr(owner, name, stand_in)
+        undo.callback(vars(app).pop, "client", None)
+        vars(app)["client"] = simulation.client
         app.cache.clear()
         undo.callback(simulation.close)
         yield simulation
-
-
-def _as_run(row: RunRow) -> SimulatedRun:
-    zone = stored_zone(row.zone)
-    slot = to_datetime(row.slot, zone)
-
-    def moment(instant: float | None) -> datetime | None:
-        if instant is None or row.started is None:
-            return None
-        return slot if instant == row.slot else to_datetime(instant, zone)
-
-    return SimulatedRun(
-        id=row.id,
-        task=row.task,
-        scheduled_for=slot,
-        started_at=moment(row.started),
-        finished_at=moment(row.finished),
-        attempt=row.attempt,
-        outcome=row.outcome,
-        reason=row.reason,
-        count=row.count,
-    )

@@ -27,7 +27,7 @@ def describe(timing: Timing) -> str:
         text, weekdays = f"Every {weekday_names(weekdays or (0,))}", ()
     else:
         text = frequency.english
-    if frequency.fixed and not (frequency.cron or frequency.once or frequency.start):
+    if frequency.fixed and not (frequency.cron or frequency.once or frequency.untimed):
         text += f" at {join_words(map(clock_text, timing.at or frequency.times or (0,)))}"
     parts = [text]
     if weekdays:

@@ -14,6 +14,7 @@ from nexrun.triggers.trigger import (
     Interval,
     LocalInterval,
     Once,
+    OnDemand,
     Trigger,
 )
 from nexrun.triggers.zones import stored_zone
@@ -23,6 +24,7 @@ from nexrun.triggers.zones import stored_zone
 _STORED_AS: dict[type, tuple[str, tuple[str, ...]]] = {
     Once: ("Once", ("slot",)),
     AtStart: ("AtStart", ("boot",)),
+    OnDemand: ("OnDemand", ()),
     Interval: ("Interval", ("period",)),
     Calendar: ("Calendar", ("zone", "days", "fixed", "times")),
     LocalInterval: ("LocalInterval", ("zone", "days", "fixed", "interval", "windows")),

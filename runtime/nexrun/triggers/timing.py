@@ -9,13 +9,13 @@ from nexrun.text import join_words
 from nexrun.triggers.days import EVERY_DAY, Days, only_on, weekday_names
 from nexrun.triggers.times import clock_text, first_instant, last_instant
 from nexrun.triggers.trigger import (
-    AtStart,
     Bounded,
     Calendar,
     Interval,
     LocalInterval,
     Once,
     Trigger,
+    Untimed,
     Windows,
 )
 from nexrun.triggers.zones import DAY
@@ -36,7 +36,7 @@ class Frequency(NamedTuple):
     fixed: bool = True
     period: int = 0
     once: date | None = None
-    start: AtStart | None = None
+    untimed: Untimed | None = None
     cron: tuple[str, ...] = ()
 
     def __hash__(self) -> int:
@@ -60,10 +60,12 @@ class Timing(NamedTuple):
 def resolve(timing: Timing) -> tuple[Timing, Trigger]:
     """The trigger. The timing comes back too, so that equal tasks share one copy of each."""
     frequency, zone = timing.frequency, timing.zone
-    if frequency.start is not None:
+    if frequency.untimed is not None:
         if timing != Timing(frequency, zone):
-            raise ValueError("at_start() has no time to narrow or spread; use .when() instead")
-        return timing, frequency.start
+            raise ValueError(
+                f"{frequency.method}() has no time to narrow or spread; use .when() instead"
+            )
+        return timing, frequency.untimed
     trigger = _narrowed(timing)
     first = 0 if timing.starting is None else first_instant(timing.starting, zone)
     last = _FOREVER if timing.until is None else last_instant(timing.until, zone)

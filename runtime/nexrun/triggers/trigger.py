@@ -59,17 +59,28 @@ class Once(Trigger):
         return int(after < self.slot <= through)
 
 
-@dataclass(frozen=True, slots=True)
-class AtStart(Trigger):
-    """No slots: the task runs when `serve` starts or, with `boot`, once in that boot."""
+class Untimed(Trigger):
+    """No slots: something other than time makes the task run."""
 
-    boot: str | None = None
+    __slots__ = ()
 
     def after(self, instant: int) -> int | None:
         return None
 
     def count(self, after: int, through: int) -> int:
         return 0
+
+
+@dataclass(frozen=True, slots=True)
+class AtStart(Untimed):
+    """The task runs when `serve` starts or, with `boot`, once in that boot."""
+
+    boot: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class OnDemand(Untimed):
+    """The task runs for entries, or by hand."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,17 +2,21 @@
 
 import json
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from flask import request
 from flask.typing import ResponseReturnValue
 from werkzeug.exceptions import BadRequest
 
+from nexrun.client.client import entry_as_json
+from nexrun.errors import NotFound
 from nexrun.ledger.models import EVERY_TASK
 from nexrun.operations import timeline
 from nexrun.operations.dashboard import Dashboard, TaskPage, TaskView
 from nexrun.operations.ledger_api import Json, row_as_json
 from nexrun.output import beyond
+from nexrun.tasks.entry import KEYWORDS
 from nexrun.text import join_words, quoted
 from nexrun.triggers.durations import parse_duration
 from nexrun.triggers.times import iso
@@ -28,12 +32,16 @@ class Api:
             "/api/timeline": self.timeline,
             "/api/runs": self.runs,
             "/api/runs/<int:id>": self.run,
+            "/api/entries": self.entries,
+            "/api/entry": self.entry,
         }
         self.post_routes: dict[str, Callable[..., Any]] = {
             "/api/run": self.start,
             "/api/pause": self.pause,
             "/api/resume": self.resume,
             "/api/kill": self.kill,
+            "/api/entries/add": self.add_entry,
+            "/api/entries/cancel": self.cancel_entry,
         }
 
     def tasks(self) -> Json:
@@ -99,6 +107,27 @@ class Api:
             raise BadRequest('give either "task", a name, or "run", an id')
         return {"runs": self._operations.kill(body.get("run") or self._task(body))}
 
+    def entries(self) -> Json:
+        found, after = self._operations.entries.page(*params.entry_search())
+        entries = list(map(entry_as_json, self._operations.yielding(found)))
+        return {"entries": entries, "after": after}
+
+    def entry(self) -> Json:
+        task, key, entries = params.text("task"), params.text("key"), self._operations.entries
+        if (found := entries.call(entries.client.get, task, key)) is None:
+            raise NotFound(f"{quoted(task)} has no entry {quoted(key)}")
+        return entry_as_json(found)
+
+    def add_entry(self) -> ResponseReturnValue:
+        body, entries = _json_object("task", *KEYWORDS), self._operations.entries
+        task, given = body.pop("task", None), {k: v for k, v in body.items() if v is not None}
+        key = entries.call(partial(entries.client.schedule, task, **given))
+        return {"task": task, "key": key}, 201
+
+    def cancel_entry(self) -> Json:
+        body, entries = _json_object("task", "key"), self._operations.entries
+        return {"cancelled": entries.call(entries.client.cancel, body.get("task"), body.get("key"))}
+
     def _task(self, body: dict[str, str]) -> str:
         if "task" not in body:
             raise BadRequest('"task" is missing')
@@ -109,17 +138,22 @@ class Api:
         return None if body.get("task") == EVERY_TASK else self._task(body)
 
 
-def _json_body(*known: str) -> dict[str, str]:
-    """The fields of the body that are not empty, as text."""
+def _json_object(*known: str) -> Json:
     try:
         body = json.loads(request.get_data())
     except (ValueError, RecursionError):
         body = None
     if not isinstance(body, dict):
         raise BadRequest("the body must be a JSON object")
+    for name in body.keys() - known:
+        raise BadRequest(f"there is no field {quoted(name)}, only {join_words(known)}")
+    return body
+
+
+def _json_body(*known: str) -> dict[str, str]:
+    """The fields of the body that are not empty, as text."""
+    body = _json_object(*known)
     for name, value in body.items():
-        if name not in known:
-            raise BadRequest(f"there is no field {quoted(name)}, only {join_words(known)}")
         if isinstance(value, bool | list | dict):
             raise BadRequest(f"{name} cannot be {quoted(value)}")
     return {name: str(value) for name, value in body.items() if value not in (None, "")}

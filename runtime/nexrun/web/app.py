@@ -12,7 +12,7 @@ from flask.typing import ResponseReturnValue
 from gevent.lock import Semaphore
 from werkzeug.exceptions import HTTPException, ServiceUnavailable
 
-from nexrun.errors import NexrunError, NotFound, Unavailable
+from nexrun.errors import NexrunError, NotFound, ScheduleError, Unavailable
 from nexrun.ledger.database import LedgerError, LedgerFormatError
 from nexrun.observers.metrics import CONTENT_TYPE, Metrics
 from nexrun.operations.daemon_api import DaemonAPI
@@ -113,6 +113,8 @@ def _translate_error(error: Exception) -> tuple[int, str]:
         return 503, redact(f"the ledger is down: {error}")
     if isinstance(error, Unavailable):
         return 503, redact(str(error))
+    if isinstance(error, ScheduleError):
+        return 400, redact(str(error))
     if isinstance(error, NexrunError):
         return 404 if isinstance(error, NotFound) else 409, redact(str(error))
     log.error("a web request failed", route=str(request.url_rule), exception=full_text(error))

@@ -20,6 +20,10 @@ def run_search(task: str | None = None) -> RunSearch:
     return RunSearch(task, _choice("show", RUN_FILTERS), number("limit", 25, MAX_RUNS))
 
 
+def entry_search() -> tuple[str | None, str, str]:
+    return text("task") or None, text("prefix"), text("after")
+
+
 def text(name: str) -> str:
     if "\0" in (given := request.args.get(name, "")):
         raise BadRequest(f"{name} cannot hold a NUL character")

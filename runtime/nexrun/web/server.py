@@ -17,7 +17,7 @@ from nexrun.operations.daemon_api import DaemonAPI
 from nexrun.web.app import make_app
 from nexrun.web.auth import Authenticator
 
-_MAX_HEAD_BYTES, _MAX_BODY_BYTES = 32 * 1024, 8 * 1024
+_MAX_HEAD_BYTES, _MAX_BODY_BYTES = 32 * 1024, 1024 * 1024
 _REQUEST_TIMEOUT_SECONDS, _SEND_TIMEOUT_SECONDS = 5.0, 20.0
 _MAX_WAITING, _MAX_CONCURRENT = 128, 32
 

@@ -135,7 +135,12 @@ class EmbeddedApp:
             "serve", None, str(app.state), url, settings_of(app), log.settings, True
         )
         self._restart: gevent.Greenlet[..., None] | None = None
-        self._start(first=True)
+        self._chosen_before, StateFolder.chosen = StateFolder.chosen, app.state
+        try:
+            self._start(first=True)
+        except BaseException:
+            StateFolder.chosen = self._chosen_before
+            raise
 
     def stop(self, timeout: float) -> None:
         if os.getpid() != self._pid:  # a forked child, on its way out through a `finally`
@@ -143,6 +148,7 @@ class EmbeddedApp:
         if self._restart is not None:
             self._restart.kill()
         self._scheduler.stop(timeout, call_stop_hooks=True)
+        StateFolder.chosen = self._chosen_before
 
     def _start(self, first: bool) -> None:
         request = self._request._replace(run_at_start=first)

@@ -28,12 +28,12 @@ class EventHooks:
     def __init__(self, app: Registry, owner: RunOwner) -> None:
         self._app, self._owner = app, owner
         self._queues: dict[Callable[[Event], object], DeliveryQueue[Event]] = {}
-        self._errors: dict[tuple[str, int], BaseException] = {}
+        self._errors: dict[tuple[str, str | None, int], BaseException] = {}
 
     def keep_error(self, run: RunContext) -> None:
         """Its events come back from the scheduler, which has only the text of the exception."""
         if self._app.event_hooks and run.error is not None:
-            self._errors[key := (run.name, run.slot)] = run.error
+            self._errors[key := (run.name, run.key, run.slot)] = run.error
             self._owner.clock.call_later(_KEEP_ERROR_SECONDS, self._errors.pop, key, None)
 
     def deliver(self, message: Notify) -> None:
@@ -48,10 +48,11 @@ class EventHooks:
         if (info := message.run) is None:
             return None
         run = RunContext(self._owner, info.task, info.zone, info.id, info.slot)
-        run.attempt, run.ended = info.attempt, True
+        run.update(info)
+        run.ended = True
         if (result := message.result) is not None:
             run.outcome, run.reason = result.outcome, result.reason
             task = self._app.tasks.get(info.task)
             if (stand_in := error_for(result, task.policy.timeout if task else None)) is not None:
-                run.error = self._errors.get((info.task, info.slot), stand_in)
+                run.error = self._errors.get((info.task, info.key, info.slot), stand_in)
         return Run(run)

@@ -93,7 +93,7 @@ def wait_and_attempt(app: Registry, connection: Connection) -> int | None:
             os.environ[name] = value
     info = request.run
     run = RunContext(_Owner(connection), info.task, info.zone, info.id, info.slot)
-    run.attempt = info.attempt
+    run.update(info)
     give_process_to(run)
     try:
         _attempt(app, run, request)

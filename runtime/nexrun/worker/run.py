@@ -17,6 +17,7 @@ from nexrun.triggers.zones import to_datetime
 if TYPE_CHECKING:
     from structlog.typing import FilteringBoundLogger
 
+    from nexrun.protocol.messages import RunInfo
     from nexrun.worker.deadlines import CancelScope
     from nexrun.worker.watchdog import Watchdog
 
@@ -39,6 +40,8 @@ class RunContext:
 
     ticket = 0
     attempt = 1
+    key: str | None = None
+    arguments = ""
     outcome = "running"
     reason: str | None = None
     error: BaseException | None = None
@@ -58,6 +61,9 @@ class RunContext:
         self.zone = zone
         self.id = id
         self.slot = slot
+
+    def update(self, info: "RunInfo") -> None:
+        self.id, _, _, self.zone, self.attempt, self.key, self.arguments = info
 
     def public(self) -> "Run":
         if self._public is None:
@@ -95,12 +101,17 @@ class Run:
         return self._context.name
 
     @property
+    def key(self) -> str | None:
+        """The key of the entry that asked for this run, if one did."""
+        return self._context.key
+
+    @property
     def attempt(self) -> int:
         return self._context.attempt
 
     @property
     def scheduled_for(self) -> datetime:
-        """The slot, in the task's zone."""
+        """The slot, in the task's zone or its entry's."""
         return to_datetime(self._context.slot, self._context.zone)
 
     @property

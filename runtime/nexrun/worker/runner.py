@@ -26,6 +26,7 @@ from nexrun.tasks.task import LAST_HOOKS, Hook, Task
 from nexrun.tasks.work import Shell
 from nexrun.timers.clock import Clock, Waiter
 from nexrun.timers.user_timers import name_of
+from nexrun.triggers.zones import stored_zone
 from nexrun.worker import capture
 from nexrun.worker.abandoned import AbandonedCode
 from nexrun.worker.attempt import call_for
@@ -83,6 +84,10 @@ class Runner:
     def on_start_runs(self, message: StartRuns) -> None:
         found = [self._run_for(*fields, "attempt") for fields in message.runs]
         runs = [run for run in found if run is not None]
+        for run in runs if message.entries else ():
+            if (entry := message.entries.get(run.ticket)) is not None:
+                run.key, run.arguments, zone = entry
+                run.zone = stored_zone(zone) if zone else run.zone
         if message.at > self.clock.monotonic():
             self.clock.call_at(message.at, self._proceed, *runs)
         else:
@@ -92,7 +97,8 @@ class Runner:
         info = step.run
         if (run := self._run_for(step.ticket, info.task, info.id, info.slot, step.action)) is None:
             return
-        run.id, run.attempt, run.followed = info.id, info.attempt, step.followed
+        run.update(info)
+        run.followed = step.followed
         if step.result is not None and step.result != run.result:
             run.result, run.error = step.result, error_for(step.result, run.task.policy.timeout)
         if step.action != "attach":

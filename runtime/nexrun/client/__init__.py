@@ -1,0 +1,1 @@
+"""Storing entries from any process. It imports neither gevent nor the app."""
