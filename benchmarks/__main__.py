@@ -3,9 +3,9 @@ import sys
 
 USUAL = (
     *("timers", "peers", "deadlines", "held", "isolated", "failures", "everyday"),
-    *("overload", "reloads", "history", "fleet"),
+    *("overload", "reloads", "history", "fleet", "entries", "million_entries"),
 )
-LONG = ("soak", "crashes", "chaos")
+LONG = ("soak", "crashes", "chaos", "entry_crashes")
 
 names, sys.argv = sys.argv[1:] or USUAL, sys.argv[:1]
 if unknown := set(names) - {*USUAL, *LONG}:

@@ -115,7 +115,7 @@ def run_huey():
             super().__init__(*args, **options)
             self.interval = POLL_SECONDS  # it allows no less than a second
 
-    consumer.Scheduler = Scheduler
+    consumer.Consumer.scheduler_class = Scheduler
     delays = {"initial_delay": POLL_SECONDS, "max_delay": POLL_SECONDS}
     _huey()[0].create_consumer(periodic=False, **delays).run()
 

@@ -13,6 +13,7 @@ from nexrun.ledger import queries, waits
 from nexrun.ledger.database import Database, Row
 from nexrun.ledger.models import CANCEL_LOCKS
 from nexrun.ledger.queries import RunRow
+from nexrun.ledger.schema import BY_TIME
 from nexrun.tasks.entry import NewEntry
 
 PAGE_ROWS = 200
@@ -24,7 +25,7 @@ _COLUMNS = "key due arguments schedule zone expires"
 # An unchanged schedule keeps its slots, and its version.
 _STORE = """
     INSERT INTO {schema}entries AS old (key, due, arguments, schedule, zone, expires, task, version)
-    {rows} ON CONFLICT (task, key) DO UPDATE SET
+    {rows} ON CONFLICT (key, task) DO UPDATE SET
         due = CASE WHEN {same} THEN old.due ELSE excluded.due END,
         version = CASE WHEN {same} THEN old.version ELSE excluded.version END,
         arguments = excluded.arguments, schedule = excluded.schedule, zone = excluded.zone,
@@ -44,13 +45,13 @@ _UNFINISHED = """
     WHERE entry_runs.task = ? AND key = ? AND runs.id = entry_runs.run
     AND outcome || '' = 'running'"""
 _READ = "SELECT due, task, key, arguments, schedule, zone FROM entries"
-TASKS_AND_FIRST_DUE = """
+_FIRST = f"FROM entries WHERE {BY_TIME} AND task {{}} ORDER BY task, due LIMIT 1"
+TASKS_AND_FIRST_DUE = f"""
     WITH RECURSIVE names(name) AS (
-        SELECT min(task) FROM entries
+        SELECT (SELECT task {_FIRST.format("> ''")})
         UNION ALL
-        SELECT (SELECT min(task) FROM entries WHERE task > name) FROM names WHERE name IS NOT NULL)
-    SELECT name, (SELECT min(due) FROM entries WHERE task = name) FROM names WHERE name IS NOT NULL
-"""
+        SELECT (SELECT task {_FIRST.format("> name")}) FROM names WHERE name IS NOT NULL)
+    SELECT name, (SELECT due {_FIRST.format("= name")}) FROM names WHERE name IS NOT NULL"""
 """It leaps through the index from task to task, so the number of entries does not matter."""
 
 
@@ -144,14 +145,14 @@ def any_stopped(db: Database, runs: Sequence[int]) -> bool:
 
 
 def exist_for(db: Database, task: str) -> bool:
-    return db.format != 1 and bool(db.query("SELECT 1 FROM entries WHERE task = ? LIMIT 1", task))
+    return db.format != 1 and bool(db.query(f"SELECT 1 {_FIRST.format('= ?')}", task))
 
 
 def get(db: Database, task: str, key: str) -> EntryRow | None:
     """An entry that has run its course is known for as long as the history has a run of it."""
     found = db.query(f"{_READ} WHERE task = ? AND key = ?", task, key) or db.query(
         """SELECT NULL, task, key, arguments, schedule, zone FROM entry_runs
-            WHERE task = ? AND key = ? ORDER BY task DESC, key DESC, run DESC LIMIT 1""",
+            WHERE task = ? AND key = ? ORDER BY key DESC, task DESC, run DESC LIMIT 1""",
         *(task, key),
     )
     if not found:
@@ -179,15 +180,15 @@ def _positions(db: Database, task: str, prefix: str, after: Position, limit: int
     """Few matching keys are found by key and sorted. Many are met soon enough in order of time."""
     due, last_task, last_key = after
     key = last_key if task == last_task else "" if task > last_task else "\U0010ffff" * 201
-    where = "task = ? AND (due, key) > (?, ?)"
+    where = f"{BY_TIME} AND task = ? AND (due, key) > (?, ?)"
     values: tuple[object, ...] = (task, due, key)
     if prefix:
         span = (prefix, prefix + "\U0010ffff" * 201)
-        sql = f"""SELECT due, key FROM entries WHERE task = ? AND key >= ? AND key < ?
-            ORDER BY task, key LIMIT {_MAX_SORTED_ROWS}"""
-        if db.value(f"SELECT count(*) FROM ({sql}) few", task, *span) < _MAX_SORTED_ROWS:
-            sql = f"SELECT * FROM ({sql}) few WHERE (due, key) > (?, ?) ORDER BY due, key LIMIT ?"
-            return [(at, task, k) for at, k in db.query(sql, task, *span, due, key, limit)]
+        sql = f"""(SELECT task, due, key FROM entries WHERE key >= ? AND key < ?
+            ORDER BY key LIMIT {_MAX_SORTED_ROWS}) few"""
+        if db.value(f"SELECT count(*) FROM {sql}", *span) < _MAX_SORTED_ROWS:
+            sql = f"SELECT due, key FROM {sql} WHERE {where} ORDER BY due, key LIMIT ?"
+            return [(at, task, k) for at, k in db.query(sql, *span, *values, limit)]
         where, values = f"{where} AND substr(key, 1, ?) = ?", (*values, len(prefix), prefix)
     sql = f"SELECT due, key FROM entries WHERE {where} ORDER BY task, due, key LIMIT ?"
     return [(at, task, k) for at, k in db.query(sql, *values, limit)]
@@ -195,7 +196,8 @@ def _positions(db: Database, task: str, prefix: str, after: Position, limit: int
 
 def _with_last_runs(db: Database, rows: list[Row]) -> list[EntryRow]:
     entries = [EntryRow(*row) for row in rows]
-    sql = "SELECT (SELECT max(run) FROM entry_runs WHERE task = v.name AND key = v.key) FROM v"
+    sql = """SELECT (SELECT run FROM entry_runs WHERE task = v.name AND key = v.key
+        ORDER BY key DESC, task DESC, run DESC LIMIT 1) FROM v"""
     found = db.execute_with_rows("name key", sql, [(e.task, e.key) for e in entries])
     ids = [id for (id,) in found if id is not None]
     runs = queries.rows(db, ", ".join(map(str, ids))) if ids else []

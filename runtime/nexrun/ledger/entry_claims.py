@@ -13,6 +13,7 @@ from nexrun.ledger import claims, definitions, waits
 from nexrun.ledger.database import Database, Row
 from nexrun.ledger.entries import TASKS_AND_FIRST_DUE
 from nexrun.ledger.models import ENTRY, NOBODY, Alert, EntryRef, MissReason, TaskState
+from nexrun.ledger.schema import BY_TIME
 from nexrun.ledger.transaction import WriteTransaction
 from nexrun.tasks.entry import trigger_of
 from nexrun.text import did_you_mean, quoted
@@ -23,9 +24,11 @@ _ON_TIME_MS = 250
 _UNREADABLE_RETRY_MS = 3_600_000
 _NO_ROOM = MissReason("its next slot was due before there was room to start it")
 
-_DUE = """
+_DUE = f"""
     SELECT due, key, arguments, schedule, zone, expires, version FROM entries
-    WHERE task = ? AND due <= ? ORDER BY task, due, key LIMIT ?"""
+    WHERE {BY_TIME} AND task = ? AND due <= ? ORDER BY task, due, key LIMIT ?"""
+_LATER = f"""
+    SELECT due FROM entries WHERE {BY_TIME} AND task = ? AND due > ? ORDER BY task, due LIMIT 1"""
 _LINK = """
     INSERT INTO entry_runs (run, task, key, arguments, schedule, zone, expires, version)
     SELECT v.id, task, entries.key, arguments, schedule, zone, expires, version
@@ -105,7 +108,7 @@ def claim(
         tx.taken_over.append((first_id - 1, tx.next_id - 1))
     if len(rows) == room:
         return Claims(runs, 0)
-    later = db.value("SELECT min(due) FROM entries WHERE task = ? AND due > ?", name, through)
+    later = db.value(_LATER, name, through)
     return Claims(runs, min([later or inf, *(slot for _, slot in moved)]))
 
 

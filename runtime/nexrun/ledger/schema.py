@@ -74,17 +74,20 @@ MIGRATIONS = (
     CREATE TABLE entries (
         task {text} NOT NULL, key {text} NOT NULL, due DOUBLE PRECISION NOT NULL,
         schedule TEXT NOT NULL, zone TEXT NOT NULL, expires BIGINT NOT NULL,
-        version BIGINT NOT NULL, arguments TEXT NOT NULL, PRIMARY KEY (task, key)) {clustered};
-    CREATE INDEX entries_due ON entries (task, due, key);
+        version BIGINT NOT NULL, arguments TEXT NOT NULL, PRIMARY KEY (key, task)) {clustered};
+    CREATE INDEX entries_due ON entries (task, due, key) WHERE due >= 0;
     CREATE TABLE entry_runs (
         run {key} PRIMARY KEY, task {text} NOT NULL, key {text} NOT NULL,
         begun BIGINT NOT NULL DEFAULT 0, schedule TEXT NOT NULL, zone TEXT NOT NULL,
         expires BIGINT NOT NULL, version BIGINT NOT NULL, arguments TEXT NOT NULL);
-    CREATE INDEX entry_runs_of_key ON entry_runs (task, key, run);
+    CREATE INDEX entry_runs_of_key ON entry_runs (key, task, run);
     CREATE TABLE cancels (run {key} PRIMARY KEY);
     CREATE TABLE unknown_tasks (name TEXT PRIMARY KEY, alerted BIGINT NOT NULL)
     """,
 )
+# It is true of every entry. A query that says so reads them in order of time, and any other finds
+# them by key: otherwise PostgreSQL may look for each key by walking through all of a task's.
+BY_TIME = "due >= 0"
 FAILED = "(outcome = 'failed' OR outcome = 'timed_out' OR outcome = 'interrupted')"
 # For one task's rows. Only its index has this order: given `id` alone, PostgreSQL may look for a
 # rare task by walking through every other task's runs.

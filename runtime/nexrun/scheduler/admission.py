@@ -79,12 +79,15 @@ class Admission:
             return pause.describe(run.spec.zone)
         return self._harm_done_by(name)
 
+    def max_copies(self, spec: TaskSpec) -> int:
+        return spec.policy.max_copies or self._max_copies
+
     def room(self, spec: TaskSpec, own_coming: int, all_coming: int) -> int:
         """How many more runs of the task could start, after those that are not admitted yet."""
         name = spec.name
         if self._harm_done_by(name):
             return 0
-        most = 1 if spec.policy.locks else spec.policy.max_copies or self._max_copies
+        most = 1 if spec.policy.locks else self.max_copies(spec)
         room = most - self.copies.get(name, 0) - len(self._copy_queues.get(name, ())) - own_coming
         if spec.program is not None or spec.policy.isolated:
             room = min(room, self.processes.room(name) - own_coming)
@@ -131,7 +134,7 @@ class Admission:
     def take_copy(self, run: Run) -> Coroutine[None]:
         """After its locks, since a run that waits for a retry has locks and no copy."""
         name = run.spec.name
-        most = run.spec.policy.max_copies or self._max_copies
+        most = self.max_copies(run.spec)
         if self.copies.get(name, 0) >= most or name in self._copy_queues:
             (queue := self._copy_queues.setdefault(name, {}))[run] = None
             try:

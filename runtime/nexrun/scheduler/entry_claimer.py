@@ -19,8 +19,8 @@ from nexrun.scheduler.run import Run, Source
 from nexrun.scheduler.writer import LedgerWriter
 from nexrun.timers.clock import Clock
 
-# A poll takes in a little more than its lead, so a stream of entries costs few writes.
-_LEAD_MS, _HORIZON_MS = 20, 30
+_LEAD_MS, _LEAD_MS_PER_COPY = 20, 0.025
+_SLACK_MS = 10  # a poll takes in this much more than its lead, so a stream costs few writes
 _RECHECK_ROOM_SECONDS = 1.0  # for what announces no end, such as a back-off
 
 
@@ -49,7 +49,8 @@ class EntryClaimer:
         """Names that no live host defines, and that have entries which are due."""
         self._clock, self._writer, self._executor = clock, writer, executor
         self._tasks, self._runs = tasks, executor.entry_runs
-        self._lead_ms, self._horizon_ms = (_LEAD_MS, _HORIZON_MS) if ahead else (0, 0)
+        self._ahead = ahead
+        self._lead_ms: float = _LEAD_MS * ahead
         self._on = self._again = self._review_due = self._check_names = False
         self._timer, self._next_due = 0, inf
         self._room_timer = 0
@@ -133,7 +134,12 @@ class EntryClaimer:
         if review is not None:
             found.withdrawn = review(tx)
         first_due = entry_claims.first_due(tx.db) if self._on else {}
-        through, not_admitted = now + self._horizon_ms + 0.001, self._runs.not_admitted()
+        through, not_admitted = now + 0.001, self._runs.not_admitted()
+        if self._ahead:
+            tasks = filter(None, map(self._tasks.get, first_due))
+            copies = max((self._runs.most_at_once(task.spec) for task in tasks), default=0)
+            self._lead_ms = _LEAD_MS + _LEAD_MS_PER_COPY * copies
+            through += self._lead_ms + _SLACK_MS
         for name in sorted(first_due, key=lambda name: (name in not_admitted, first_due[name])):
             if (due := first_due[name]) > through:
                 found.next_due = min(found.next_due, due)

@@ -52,6 +52,10 @@ class EntryRuns:
             for name, runs in list(self._of_task.items())
         }
 
+    def most_at_once(self, spec: TaskSpec) -> int:
+        admission = self._admission
+        return min(admission.max_copies(spec), admission.runs.limit, MAX_RUNS_OF_A_TASK)
+
     def room(self, spec: TaskSpec, not_admitted: Mapping[str, int]) -> int:
         """How many more runs of the task could start at once."""
         if spec.starts_in_worker and self._dispatcher.available is None:

@@ -17,6 +17,7 @@ from nexrun.timers.clock import Clock
 _ROUND_SECONDS, _IDLE_ROUND_SECONDS = 30.0, 300.0
 _TASKS_SCANNED_EACH_ROUND = 200
 _MIN_NEW_RUNS = 100
+_GATHER_SECONDS = 0.25  # so that a burst is pruned afterwards, in few writes
 
 
 class Pruner:
@@ -53,7 +54,8 @@ class Pruner:
                 self._due[task.key] = None
         if self._on and not self._working and (self._due or self._new_bytes > self.max_bytes // 20):
             self._clock.cancel(self._timer)
-            self._start_round(scan=False)
+            self._working = True
+            self._timer = self._clock.call_later(_GATHER_SECONDS, self._start_round, False)
 
     def _round_is_due(self) -> None:
         """While nothing is written, only age can call for pruning, and that is in no hurry."""

@@ -116,13 +116,15 @@ def _when(
         period = round(parse_duration(every) * 1000)
         return int(now) + period, f"{_EVERY}{period}"
     if at is not None:
+        if type(at) is datetime and at.tzinfo and 1970 < at.year < 9000:  # quickly, for batches
+            return at.timestamp() * 1000, ""
         moment = parse_moment(at)
         if zone is None and getattr(moment, "tzinfo", None) is None:
             raise ValueError(
                 f"the time {moment} has no time zone; give one with it, or as timezone"
             )
         part_of_ms = moment.microsecond % 1000 / 1000 if isinstance(moment, datetime) else 0
-        return first_instant(moment, zone or UTC) + part_of_ms, ""
+        return max(1, first_instant(moment, zone or UTC) + part_of_ms), ""
     schedule = " ".join(cron_frequency(cron).cron)
     if zone is None:
         raise ValueError('a cron schedule needs a timezone, such as "Europe/Berlin" or "UTC"')
@@ -177,7 +179,7 @@ def _check_json(value: object, path: str, depth: int) -> None:
         raise ValueError(f"the arguments are nested more than {MAX_DEPTH} deep; flatten them")
     if isinstance(value, list | tuple):
         for index, item in enumerate(value):
-            if type(item) not in _SCALARS:
+            if (kind := type(item)) not in _SCALARS and not (kind is float and isfinite(item)):
                 _check_json(item, f"{path}[{index}]", depth + 1)
     elif isinstance(value, dict):
         for name, item in value.items():
