@@ -30,8 +30,12 @@ class Locks:
         self._queues: dict[str, dict[Run, None]] = {}
 
     def take(self, run: Run, name: str, timeout: float = 0) -> Coroutine[int | None]:
-        """Returns None if the run has the lock; otherwise the id of the run that does, or 0."""
-        overtaking = name in self._queues and name not in self.held
+        """Returns None if the run has the lock; otherwise the id of the run that does, or 0.
+
+        Only the first in the queue tries, and any run that has started elsewhere: the ledger may
+        still have the lock in its name, and then those before it wait for it.
+        """
+        overtaking = name in self._queues and name not in self.held and not run.started
         holder = 0 if overtaking else (yield from self._try(run, name))
         if holder is None or not timeout:
             return holder
@@ -40,10 +44,10 @@ class Locks:
         deadline = self._clock.monotonic() + timeout
         try:
             while holder is not None and (left := deadline - self._clock.monotonic()) > 1e-6:
-                polls = next(iter(queue)) is run and name not in self.held
+                polls = run.started or (next(iter(queue)) is run and name not in self.held)
                 seconds = min(left, _POLL_SECONDS) if polls else left
                 yield from wait(run, _describe(name, holder), seconds)
-                if next(iter(queue)) is run:  # only the first tries
+                if run.started or next(iter(queue)) is run:
                     holder = yield from self._try(run, name)
         finally:
             del queue[run]

@@ -41,6 +41,7 @@ class Stream(io.TextIOBase):
     def __init__(self, name: str, real: TextIO, elsewhere: Callable[[str], object]) -> None:
         self.name, self.real, self._elsewhere = name, real, elsewhere
         self.buffer = _Bytes(self)
+        self._unended = ""  # `print` writes twice, and a log line must not come in between
 
     def write(self, text: str) -> int:
         if not isinstance(text, str):
@@ -50,12 +51,20 @@ class Stream(io.TextIOBase):
                 run.own_output().printed(self.name, text)
             elif (taker := relay.get()) is not None:
                 taker(self.name, text)
+            elif "\n" in text or len(self._unended) > io.DEFAULT_BUFFER_SIZE:
+                self._pass_on(text)
             else:
-                self._elsewhere(text)
+                self._unended += text
         return len(text)
 
     def flush(self) -> None:
+        self._pass_on("")
         self.real.flush()
+
+    def _pass_on(self, text: str) -> None:
+        text, self._unended = self._unended + text, ""
+        if text:
+            self._elsewhere(text)
 
     def close(self) -> None:
         """One run must not close it for all."""

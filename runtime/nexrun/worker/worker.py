@@ -149,6 +149,7 @@ class Worker:
             self.runner.collector.stop()
         gevent.Greenlet.remove_spawn_callback(_inherit_context)
         sys.stdout.flush()
+        sys.stderr.flush()
 
     def check(self, tasks: Sequence[Task]) -> None:
         check_tasks(tasks, self._shared_ledger)
