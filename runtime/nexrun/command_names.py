@@ -14,6 +14,7 @@ COMMANDS = {
     "schedule:logs": "history.logs",
     "schedule:why": "history.why",
     "schedule:run": "run.run",
+    "schedule:backfill": "backfill.backfill",
     "schedule:pause": "controls.pause",
     "schedule:resume": "controls.resume",
     "schedule:kill": "controls.kill",

@@ -11,7 +11,11 @@ class ScheduleError(NexrunError, ValueError):
     """An error in the definition of a task or an entry."""
 
 
-class NotFound(NexrunError):
+class Refused(NexrunError):
+    """What was asked cannot be done, though nothing is wrong with the daemon or the ledger."""
+
+
+class NotFound(Refused):
     """No such task or run."""
 
 

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import tzinfo
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
@@ -24,6 +25,7 @@ from nexrun.system.state import StateFolder, ambient_folder
 from nexrun.tasks.builder import Schedule, caller, collect
 from nexrun.tasks.click_arguments import usage_error
 from nexrun.tasks.options import parse_http_url
+from nexrun.tasks.pipelines import link, parents_of
 from nexrun.tasks.signatures import check_callable, signature_error
 from nexrun.tasks.task import Task
 from nexrun.tasks.usage_errors import checked_definer
@@ -96,12 +98,16 @@ class Registry:
         self.run_wrappers: list[Callable[[Run], Iterator[object]]] = []
         self.sink: TaskSink | None = None
         self._declared: set[str] = set()
+        self._followers: dict[str, None] = {}  # every name that one has had
 
     def schedule(self, define: Definer = _FORGOTTEN) -> Definer:
         """Hand `define` a Schedule. In a running daemon, its tasks replace those of their names."""
         tasks = collect(checked_definer(define, caller(2)[0]), self.timezone)
+        self._followers.update({task.name: None for task in tasks if parents_of(task)})
         if self.sink is not None:
-            self.check_commands(tasks)
+            self._check_commands(tasks)
+            new = {task.name: task for task in tasks}
+            tasks = list((new | link(ChainMap(new, self.tasks), self._followers)).values())
             self.sink.add(tasks)
         elif twin := next((task for task in tasks if task.name in self.tasks), None):
             raise twin.error(
@@ -113,6 +119,9 @@ class Registry:
 
     def unschedule(self, name: str) -> bool:
         """Remove a task, and say whether there was one. Its runs go on to their end."""
+        for follower in filter(None, map(self.tasks.get, self._followers)):
+            if name in parents_of(follower):
+                raise follower.error(f"it follows {name!r}; unschedule it first")
         if self.sink is not None:
             self.sink.remove(name)
         return self.tasks.pop(name, None) is not None
@@ -169,8 +178,12 @@ class Registry:
         """Those that it has read, and that have been changed since."""
         return [name for name in changed_variables(self._variables) if name in self._from_variables]
 
-    def check_commands(self, tasks: Iterable[Task]) -> None:
-        """This waits for the end of loading, since a command may be defined below its task."""
+    def finish_loading(self) -> None:
+        """A task may stand above its command, or above a task that it follows."""
+        self._check_commands(self.tasks.values())
+        self.tasks.update(link(self.tasks, self._followers))
+
+    def _check_commands(self, tasks: Iterable[Task]) -> None:
         for task in tasks:
             if isinstance(task.work, Command):
                 name, argv = task.work.argv[0], task.work.argv

@@ -8,11 +8,12 @@ from functools import partial
 from itertools import count
 
 from nexrun import App, current_run
-from nexrun.ledger import nodes, queries
+from nexrun.ledger import nodes, queries, schema
 from nexrun.ledger.database import LedgerError
 from nexrun.ledger.models import Node
 from nexrun.ledger.sqlite import SQLite
 from nexrun.observers.alerts import Alerts
+from nexrun.operations.ledger_api import LedgerAPI
 from nexrun.protocol.messages import Result
 from nexrun.scheduler.offline import OfflineClaims, OfflineMarker
 from nexrun.scheduler.open_ledger import OpenLedger
@@ -138,6 +139,7 @@ class Daemon:
         """A start, a reload or a replacement."""
         self.app = App(timezone="UTC")
         self.app.schedule(lambda schedule: self.rig.define(partial(self._task, schedule)))
+        self.app.finish_loading()
         self.workers.append(joined := JoinedWorker(self.scheduler, self.app, {}, execute=True))
         self.app.sink = joined.worker
         joined.worker.send_ready(list(self.app.tasks.values()))
@@ -245,6 +247,14 @@ class Rig:
             if trouble > self._troubles.get(key, 0):
                 self.worsened.append((self.clock.true_wall(), name))
             self._troubles[key] = trouble
+
+    @contextmanager
+    def ledger(self):
+        """As a command has it, to which every daemon looks dead."""
+        with self.db.transaction():
+            schema.format_of(self.db)
+            self.db.now = self.clock.true_wall()
+            yield LedgerAPI(self.db, StateFolder(str(self.folder / "one")))
 
     def titles(self, receiver="mail"):
         return [message.title.partition(": ")[2] for _, message in self.receivers[receiver]]

@@ -7,6 +7,7 @@ import pytest
 
 from nexrun.ledger import controls, queries, waits
 from nexrun.ledger.models import Pause
+from nexrun.operations import kills
 from tests.scheduler.rig import START, Rig
 
 SOON = datetime.fromtimestamp(START / 1000 + 1, UTC)
@@ -159,8 +160,8 @@ def test_a_released_run_can_be_killed(rigs):
     daemon = rig.serve()
     rig.advance(2)
     daemon.stop()
-    with rig.db.transaction():
-        controls.request_kill(rig.db, 1, "enough")
+    with rig.ledger() as ledger:
+        kills.kill_from_outside(ledger, "job")
     rig.serve()
     rig.advance(30)
     assert story(rig, "job") == [("cancelled", 1)] and not rig.db.query("SELECT 1 FROM locks")

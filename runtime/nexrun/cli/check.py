@@ -32,6 +32,7 @@ def check(context: CliContext, crontabs: list[tuple[str, bool]], as_json: bool) 
     from nexrun.protocol.codec import encode
     from nexrun.protocol.messages import AddTasks
     from nexrun.tasks.dst_report import next_changes
+    from nexrun.tasks.pipelines import parents_of
     from nexrun.tasks.spec import program_of, specs_of
     from nexrun.tasks.validation import check_tasks
 
@@ -41,15 +42,19 @@ def check(context: CliContext, crontabs: list[tuple[str, bool]], as_json: bool) 
     encode(AddTasks(specs_of(tasks, lambda task: program_of(task, True, True))))
     receivers(app.alerts)
     warnings = [*_unmailed(tasks), *_cut_dates(tasks), *_missing_tasks(context, tasks)]
+    warnings += _ending_calendars(tasks, now := int(time.time() * 1000))
     if not tasks:
         hint = "no crontab line is a job" if crontabs else "@app.schedule may be missing"
         warnings.append(f"there are no tasks: {hint}")
-    changes = next_changes(tasks, int(time.time() * 1000))
+    changes = next_changes(tasks, now)
     if as_json:
         found = [change._asdict() for change in changes]
         show_json({"tasks": len(tasks), "warnings": warnings, "clock_changes": found})
         return
-    echo(f"OK: {plural(len(tasks), 'task')}, {plural(len(app.commands), 'command')}.")
+    followers = sum(bool(parents_of(task)) for task in tasks)
+    among = f" ({followers:,} of them {'a follower' if followers == 1 else 'followers'})"
+    counts = plural(len(tasks), "task") + among * bool(followers)
+    echo(f"OK: {counts}, {plural(len(app.commands), 'command')}.")
     for warning in warnings:
         echo(f"Warning: {warning}.")
     for change in changes:
@@ -82,6 +87,19 @@ def _cut_dates(tasks: "Iterable[Task]") -> list[str]:
         for task in tasks
         if isinstance(task.work, Shell) and cuts_date_format(task.work.argv[-1], task.work.stdin)
     ]
+
+
+def _ending_calendars(tasks: "Iterable[Task]", now: int) -> list[str]:
+    """Those that end within a year. One that has ended is an error."""
+    from nexrun.tasks.task import require_calendar
+    from nexrun.triggers.timing import beyond_calendar
+    from nexrun.triggers.zones import DAY
+
+    problems: dict[str | None, None] = {}
+    for task in [task for task in tasks if task.timing.business is not None]:
+        require_calendar(task, now, now)
+        problems[beyond_calendar(task.trigger, now, now + 366 * DAY)] = None
+    return list(filter(None, problems))
 
 
 def _missing_tasks(context: CliContext, tasks: "Iterable[Task]") -> list[str]:

@@ -8,7 +8,7 @@ from nexrun.cli.context import CliContext
 from nexrun.cli.display import echo, echo_err, json_option, show_json
 from nexrun.cli.parameters import DURATION
 from nexrun.errors import NotFound, NotRunning, Unavailable
-from nexrun.operations.ledger_api import Json, await_end, pick
+from nexrun.operations.ledger_api import Json, pick
 from nexrun.system import ipc
 from nexrun.system.ipc import ask
 
@@ -70,7 +70,7 @@ def _confirm(context: CliContext, text: str, as_json: bool) -> None:
 @json_option
 @click.pass_obj
 def kill(context: CliContext, target: str, as_json: bool) -> None:
-    """Cancel a run, or all of a task's runs."""
+    """Cancel a run or a backfill, or all of a task's."""
     try:
         runs = ask(context.state, "kill", target=target)
     except NotRunning as error:
@@ -79,7 +79,7 @@ def kill(context: CliContext, target: str, as_json: bool) -> None:
     if as_json:
         show_json(runs)
     for run in () if as_json else runs:
-        who = f"Run {run['id']} of {run['task']}"
+        who = f"{'Backfill' if 'slots' in run else 'Run'} {run['id']} of {run['task']}"
         if run["stack"]:
             echo(f"{who} was at:\n{run['stack']}")
         if run["outcome"] == "running":
@@ -91,11 +91,13 @@ def kill(context: CliContext, target: str, as_json: bool) -> None:
 
 def _kill_from_outside(context: CliContext, target: str) -> list[Json]:
     """For a run of `schedule:run`, or of another host."""
+    from nexrun.operations import kills
+
     with context.ledger(writing=True) as ledger:
-        ids = ledger.kill(target)
+        ids = kills.kill_from_outside(ledger, target)
 
     def look() -> list[Json]:
         with context.ledger() as ledger:
-            return ledger.after_kill(ids)
+            return kills.outcomes(ledger, ids)
 
-    return await_end(look)
+    return kills.await_end(look)

@@ -36,12 +36,12 @@ def show_json(value: object) -> None:
         click.echo(json.dumps(value, indent=2))
 
 
-def echo(text: str, err: bool = False) -> None:
-    click.echo(printable(text, "\n\t"), err=err)
+def echo(text: str) -> None:
+    click.echo(printable(text, "\n\t"))
 
 
-def echo_err(text: str) -> None:
-    echo(text, err=True)
+def echo_err(text: str, newline: bool = True) -> None:
+    click.echo(printable(text, "\n\t"), err=True, nl=newline)
 
 
 @contextmanager

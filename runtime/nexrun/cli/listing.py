@@ -32,12 +32,16 @@ def schedule_list(
     gc.disable()
     app = context.app(crontabs, optional=context.state.has(ipc.CONTROL))
     from nexrun.operations import listing
+    from nexrun.tasks.task import next_slots
     from nexrun.triggers.zones import machine_zone
 
     now = int(time.time() * 1000)
     after = (
         moment("--from", start, app.timezone or machine_zone(), now, past=False) if start else now
     )
+    for task in app.tasks.values():
+        if task.timing.business is not None:
+            next_slots(task, after, count)  # which raises beyond its calendar
     statuses, live = listing.TaskStatuses(now), []
     try:
         with suppress(NoLedger), context.ledger() as ledger:

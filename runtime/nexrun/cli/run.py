@@ -20,7 +20,8 @@ from nexrun.triggers.durations import format_duration
 
 @click.command("schedule:run")
 @click.argument("task")
-@click.option("--for", "when", metavar="TIME", help="What the run sees as its scheduled_for.")
+@click.option("--for", "when", metavar="TIME", help="Run it for this slot, with its followers.")
+@click.option("--key", help="With --for: the key of the follower's run that is to be repeated.")
 @crontab_options
 @json_option
 @click.pass_obj
@@ -28,6 +29,7 @@ def run(
     context: CliContext,
     task: str,
     when: str | None,
+    key: str | None,
     crontabs: list[tuple[str, bool]],
     as_json: bool,
 ) -> None:
@@ -43,11 +45,12 @@ def run(
         else:
             screen.show("stderr" if as_json else stream, text)
 
+    options = {"when": when} if key is None else {"when": when, "key": key}
     try:
-        result = ask(context.state, "run", timeout=None, take=take, task=task, when=when)
+        result = ask(context.state, "run", timeout=None, take=take, task=task, **options)
     except NotRunning as error:
         echo_err(f"Note: {error}. The task runs in this process.")
-        result, threads_left = _run_here(context, crontabs, take, task, when)
+        result, threads_left = _run_here(context, crontabs, take, task, options)
         leave = _exit_at_once if threads_left else leave
     except KeyboardInterrupt:
         for id in started:
@@ -94,7 +97,7 @@ def _run_here(
     crontabs: list[tuple[str, bool]],
     take: Callable[[str, str], None],
     task: str,
-    when: str | None,
+    options: dict[str, str | None],
 ) -> tuple[Any, bool]:
     """Under a scheduler of its own that claims no slot, so that locks and history still hold.
 
@@ -109,6 +112,7 @@ def _run_here(
     from nexrun.operations.ledger_api import pick
     from nexrun.protocol.messages import Embed
     from nexrun.system.logs import LEVELS, log
+    from nexrun.tasks.pipelines import pipeline_of
     from nexrun.worker.embedded import ChildScheduler
     from nexrun.worker.process_setup import own_the_process
     from nexrun.worker.worker import settings_of
@@ -117,7 +121,7 @@ def _run_here(
     app = context.app(crontabs)
     log.level = LEVELS["critical"]  # the run's output and result are shown as they are
     state, target = context.state, context.target_beside(crontabs)
-    chosen = app.tasks[pick(task, app.tasks, state)]
+    name = pick(task, app.tasks, state)
     location, settings = target and str(target), settings_of(app)
     request = Embed(
         "one-off", location, str(state), context.ledger_url, settings, log.settings, False
@@ -127,11 +131,11 @@ def _run_here(
         scheduler = ChildScheduler(app, request, [theirs.fileno()])
     runner = scheduler.worker.runner
     runner.exits_after_run = True
-    scheduler.start(lambda: [chosen], call_start_hooks=False)
+    scheduler.start(lambda: pipeline_of(app.tasks, name), call_start_hooks=False)
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: scheduler.request_stop(0, "its command was interrupted"))
     try:
-        asked = {"op": "run", "task": chosen.name, "when": when}
+        asked = {"op": "run", "task": name, **options}
         return exchange(ours, state, asked, None, take), runner.threads_left
     finally:
         scheduler.stop(0, call_stop_hooks=False)

@@ -42,7 +42,7 @@ def simulate(
     zone = app.timezone or machine_zone()
     begin = moment("--from", start, zone, int(time.time() * 1000), past=False)
     end = begin + round(seconds * 1000)
-    triggers = Counter(task.trigger for task in app.tasks.values())
+    triggers = Counter(task.trigger.effective for task in app.tasks.values())
     slots = sum(tasks * trigger.count(begin, end) for trigger, tasks in triggers.items())
     if slots > _MAX_SLOTS:
         raise NexrunError(
@@ -87,12 +87,16 @@ def _totals(tasks: "Mapping[str, Task]", rows: "list[RunRow]") -> list[dict[str,
 
 
 def _bunches(rows: "list[RunRow]", zone: tzinfo) -> list[dict[str, Any]]:
-    """The largest sets of tasks that start in one second. Most come back every hour or day."""
+    """The largest sets of tasks that start in one second. Most come back every hour or day.
+
+    Followers are left out: they start when others end, which a simulation cannot know.
+    """
+    from nexrun.ledger.models import STEP
     from nexrun.triggers.times import iso
 
     together: dict[int, list[str]] = defaultdict(list)
     for row in rows:
-        if row.started is not None:
+        if row.started is not None and row.kind != STEP:
             together[row.slot // 1000].append(row.task)
     seconds: dict[frozenset[str], list[int]] = defaultdict(list)
     for second, names in together.items():

@@ -59,6 +59,9 @@ def _facts(found: dict) -> list[tuple[str, str]]:  # type: ignore[type-arg]
         if tasks := found[key]:
             each = (f"{name} {words} {', '.join(hosts)}" for name, hosts in tasks.items())
             facts.append((label, shorten("; ".join(each), 300)))
+    for one in found["backfills"]:
+        done = f"{one['done']:,} of {plural(one['slots'], 'slot')} done"
+        facts.append(("Backfill", f"{one['id']}, of {one['task']}: {done}"))
     for hold in found["held"]:
         if hold["worker_pid"] != found["worker_pid"]:
             by = f"run {hold['run']} of {hold['task']!r}" if hold["run"] else "other code"

@@ -20,7 +20,7 @@ from nexrun.text import quoted
 _REQUEST_TIMEOUT_SECONDS, _SEND_TIMEOUT_SECONDS, _FINISH_TIMEOUT_SECONDS = 5.0, 300.0, 1.0
 _MAX_CONCURRENT = 200
 _ITEMS_PER_LINE = 200
-_API_METHODS = ("sync", "status", "top", "timers", "added_tasks", "run", "kill", "command")
+_API_METHODS = ("sync", "status", "top", "timers", "added_tasks", "slots", "run", "kill", "command")
 
 
 class ControlServer:

@@ -6,11 +6,15 @@ from typing import Any
 
 from nexrun.ledger import (
     alerts,
+    backfills,
     claims,
     controls,
+    entries,
+    follows,
     health,
     locks,
     nodes,
+    pipelines,
     registration,
     results,
     schema,
@@ -64,10 +68,13 @@ class WriteResult:
     registered: list[Registration] = field(default_factory=list)
     run_ids: list[list[int]] = field(default_factory=list)
     lock_holders: Mapping[str, int] = field(default_factory=dict)
+    backfill_runs: Collection[int] = ()
+    """Among those holders."""
     still_ours: Collection[int] = ()
     """Among the runs whose progress it had."""
     refused: Mapping[int, str] = field(default_factory=dict)
     has_alerts: bool = False
+    has_new_steps: bool = False
     answers: list[Any] = field(default_factory=list)
     health_changes: list[HealthChange] = field(default_factory=list)
     lost: Mapping[str, int] = field(default_factory=dict)
@@ -110,6 +117,7 @@ def _apply(tx: WriteTransaction, request: WriteRequest, result: WriteResult) -> 
         claims.note_unrecorded(tx, request.unrecorded)
         waits.distrust(tx, request.unrecorded[1])
     _register_and_claim(tx, request, result)
+    follows.save(tx)
     claimed = [(tx.first_id - 1, tx.next_id - 1)] if tx.next_id > tx.first_id else []
     if request.progress:
         result.still_ours, result.refused = results.save_progress(tx, request.progress), tx.refused
@@ -117,18 +125,29 @@ def _apply(tx: WriteTransaction, request: WriteRequest, result: WriteResult) -> 
         results.finish(tx, request.results)
     if request.locks:
         result.lock_holders = locks.take(tx, request.locks)
+        if tx.pipelines_version:
+            rivals = set(result.lock_holders.values()) - {run for _, run in request.locks}
+            result.backfill_runs = backfills.among(db, list(rivals))
     result.answers = [query(tx) for query in request.queries]
     health.update(tx)
     tx.alerts += request.alerts
     alerts.store(tx)
-    tx.close()
-    result.has_alerts = bool(tx.alerts)
+    close(tx)
+    result.has_alerts, result.has_new_steps = bool(tx.alerts), tx.has_new_steps
     result.claimed_ids, result.taken_over_ids, result.next_id = claimed, tx.taken_over, tx.next_id
     result.health_changes, result.lost = tx.health_changes, tx.lost
     result.added_bytes = tx.size + ROW_BYTES * (tx.next_id - tx.first_id)
     result.pauses_version = controls.pauses_version(db) if request.queries else tx.pauses_version
     if result.pauses_version != request.pauses_version:
         result.pauses = controls.pauses(db)
+
+
+def close(tx: WriteTransaction) -> None:
+    """The last steps of any transaction that may have ended runs."""
+    pipelines.settle(tx)
+    if tx.has_new_steps and tx.db.postgres:
+        entries.notify(tx.db, tx.now)
+    tx.close()
 
 
 def _register_and_claim(tx: WriteTransaction, request: WriteRequest, result: WriteResult) -> None:

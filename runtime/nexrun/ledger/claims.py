@@ -27,7 +27,7 @@ _ADVANCE = """
     UPDATE tasks SET cursor = runs.slot FROM runs
     WHERE runs.id BETWEEN ? AND ? AND tasks.id = runs.task"""
 _MOVE = "UPDATE tasks SET cursor = v.cursor, spent = v.spent FROM v WHERE tasks.id = v.id"
-_GAP = """
+_UNSTARTED = """
     INSERT INTO runs (id, task, slot, last_slot, count, outcome, reason,
                       attempt, finished, kind, daemon, host)
     SELECT v.*, 0, ?, ?, ?, ? FROM v"""
@@ -42,11 +42,15 @@ def claim(tx: WriteTransaction, claims: Sequence[Claim]) -> list[list[int]]:
     keys = [[task.key or tx.new_keys[task] for task in one.tasks] for one in claims]
     ids: list[list[int]] = [[] for _ in claims]
     manual: list[Row] = []
+    steps: list[Row] = []
     for one, its_keys, its_ids in zip(claims, keys, ids, strict=True):
         for key in its_keys if one.kind == MANUAL else ():
             its_ids.append(id := tx.new_id())
             manual.append((id, key, one.slot))
+            if one.step is not None:
+                steps.append((id, key, one.slot, one.slot, one.step.key or "", one.step.zone, 0, 1))
     open_rows(tx, manual, MANUAL)
+    link_steps(tx, steps)
     scheduled = [three for three in zip(claims, keys, ids, strict=True) if three[0].kind != MANUAL]
     rows = _slow_path_tasks(tx, [(one, its_keys) for one, its_keys, _ in scheduled])
     cursors = {key: (cursor, read_spans(spans)) for key, cursor, spans, _ in rows}
@@ -151,9 +155,20 @@ def open_rows(tx: WriteTransaction, rows: Sequence[Row], kind: int) -> None:
     tx.db.execute_with_rows("id task slot", _OPEN, rows, now, now + 5000, now, kind, me.id, me.host)
 
 
-def _write_gaps(tx: WriteTransaction, gaps: list[Row]) -> None:
+def write_unstarted(tx: WriteTransaction, rows: Sequence[Row], kind: int) -> None:
     columns, me = "id task slot last_slot count outcome reason", tx.me
-    tx.db.execute_with_rows(columns, _GAP, gaps, tx.now, SCHEDULED, me.id, me.host)
+    tx.db.execute_with_rows(columns, _UNSTARTED, rows, tx.now, kind, me.id, me.host)
+
+
+def link_steps(tx: WriteTransaction, rows: Sequence[Row]) -> None:
+    """So that these rows of `runs`, which are in no order of slots, can be found by theirs."""
+    columns = "run task slot last_slot key zone backfill rerun"
+    tx.db.execute_with_rows(columns, "INSERT INTO steps SELECT * FROM v", rows)
+
+
+def _write_gaps(tx: WriteTransaction, gaps: list[Row]) -> None:
+    write_unstarted(tx, gaps, SCHEDULED)
+    tx.ended += [gap[0] for gap in gaps]
     gaps.clear()
 
 
@@ -172,7 +187,7 @@ def _gap_rows(
         parts = sorted([(s, "missed") for s in sure] + [(s, "interrupted") for s in unsure])
     rows = []
     for span, outcome in parts:
-        if measured := _measure(task.spec.trigger, *span):
+        if measured := measure(task.spec.trigger, *span):
             first, last, count = measured
             reason = why.describe(task.spec.zone, last) if outcome == "missed" else _UNRECORDED
             rows.append((id := tx.new_id(), key, first, last, count, outcome, reason))
@@ -183,6 +198,7 @@ def _gap_rows(
 
 
 @lru_cache(maxsize=256)
-def _measure(trigger: Trigger, after: int, through: int) -> tuple[int, int, int] | None:
+def measure(trigger: Trigger, after: int, through: int) -> tuple[int, int, int] | None:
+    """The first and the last slot of that span, and how many there are."""
     first, last = trigger.after(after), trigger.latest(after, through)
     return None if first is None or last is None else (first, last, trigger.count(after, through))

@@ -1,10 +1,9 @@
 """What operators ask of every daemon: pauses and kills."""
 
-import time
-
 from nexrun.ledger import waits
 from nexrun.ledger.database import Database
 from nexrun.ledger.models import NOBODY, Pause
+from nexrun.ledger.transaction import WriteTransaction
 from nexrun.text import storable
 
 KILLED = "killed by an operator"
@@ -25,11 +24,15 @@ def resume(db: Database, task: str) -> bool:
     return bool(db.query("DELETE FROM pauses WHERE task = ? RETURNING 1", task))
 
 
+def kill(tx: WriteTransaction, run: int, reason: str) -> None:
+    if tx.db.query(f"SELECT 1 FROM runs WHERE id = ? AND {_RELEASED}", run):
+        waits.end(tx, [run], "cancelled", reason, tx.now)
+    else:
+        request_kill(tx.db, run, reason)
+
+
 def request_kill(db: Database, run: int, reason: str) -> None:
     """For a run of another process, which finds the request within a second."""
-    if db.query(f"SELECT 1 FROM runs WHERE id = ? AND {_RELEASED}", run):
-        waits.end(db, [run], "cancelled", reason, db.now or time.time() * 1000)
-        return
     db.query(
         """DELETE FROM kills WHERE run = ?
             OR NOT EXISTS (SELECT 1 FROM runs WHERE id = run AND finished IS NULL)""",

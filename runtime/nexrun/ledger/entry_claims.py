@@ -35,10 +35,6 @@ _LINK = """
     FROM v CROSS JOIN entries WHERE task = ? AND entries.key = v.key"""
 _DELETE = "DELETE FROM entries WHERE task = ? AND key IN (SELECT key FROM v)"
 _ADVANCE = "UPDATE entries SET due = v.slot FROM v WHERE task = ? AND entries.key = v.key"
-_NOT_RUN = f"""
-    INSERT INTO runs (id, slot, last_slot, count, outcome, reason,
-                      task, attempt, finished, kind, daemon, host)
-    SELECT v.*, ?, 0, ?, {ENTRY}, ?, ? FROM v"""
 
 
 class Outage(NamedTuple):
@@ -91,7 +87,7 @@ def claim(
             lost.append(_Lost(int(due), int(due), 1, "missed", expired(entry)))
             due = None
         for slots in lost:
-            not_run.append((id := tx.new_id(), *slots))
+            not_run.append((id := tx.new_id(), task.key, *slots))
             links.append((id, entry.key))
             _report(tx, task, entry, slots)
         if due is not None:
@@ -99,8 +95,8 @@ def claim(
             links.append((id, entry.key))
         tx.size += len(entry.arguments)
     claims.open_rows(tx, [(id, task.key, int(due)) for id, due, _ in runs], ENTRY)
-    columns = "id slot last_slot count outcome reason"
-    db.execute_with_rows(columns, _NOT_RUN, not_run, task.key, tx.now, tx.me.id, tx.me.host)
+    claims.write_unstarted(tx, not_run, ENTRY)
+    tx.ended += [row[0] for row in not_run]
     db.execute_with_rows("id key", _LINK, links, name)
     db.execute_with_rows("key", _DELETE, ended, name)
     db.execute_with_rows("key slot", _ADVANCE, moved, name)
@@ -134,7 +130,7 @@ def review(tx: WriteTransaction, begun: Sequence[Row], unstarted: Sequence[int])
             released.append(id)
         elif node == tx.me.id:
             found[id] = waits.CANCELLED
-    waits.end(db, released, "cancelled", waits.CANCELLED, tx.now)
+    waits.end(tx, released, "cancelled", waits.CANCELLED, tx.now)
     db.execute_with_rows("id", "DELETE FROM cancels WHERE run IN (SELECT id FROM v)", over)
     return found
 

@@ -18,12 +18,15 @@ FAILURES = ("failed", "timed_out", "interrupted")
 HEALTH = ("recovered", "missed", "overdue", "failing")
 """From best to worst. An event is emitted when a task's health gets worse, or recovers."""
 
-SCHEDULED, MANUAL, SUMMARY, ENTRY = range(4)
-"""Kinds of row. A summary counts the pruned runs of one task and outcome."""
+SCHEDULED, MANUAL, SUMMARY, ENTRY, STEP = range(5)
+"""Kinds of row. A summary counts the pruned runs of one task and outcome. A step is a follower's,
+or a backfill's."""
 IN_SLOT_ORDER = f"kind IN ({SCHEDULED}, {SUMMARY})"
 """The rows that a task's cursor accounts for. Their ids rise with their slots."""
 
 EVERY_TASK = "*"
+BEHIND_BACKFILL = "for a backfill's run to end"
+"""Why a live slot waits. No backfill goes on while one does."""
 NOBODY = 0
 """In the place of a node's id."""
 CANCEL_LOCKS = 0x6E657872 << 32
@@ -71,15 +74,23 @@ class Progress(NamedTuple):
 
 
 class EntryRef(NamedTuple):
-    """An entry, as it was when a run of it was claimed. `tasks.entry.NewEntry` has the fields."""
+    """An entry, as it was when a run of it was claimed. `tasks.entry.NewEntry` has the fields.
 
-    key: str
+    A step of a pipeline has one too, since it waits and runs as a one-off entry does.
+    """
+
+    key: str | None
     arguments: str
     schedule: str
     zone: str
     expires_ms: int
     version: int
     """It changes when the entry is replaced."""
+    backfill: int = 0
+
+    @classmethod
+    def of_step(cls, key: str = "", zone: str = "", backfill: int = 0) -> "EntryRef":
+        return cls(key or None, "", "", zone, 0, 0, backfill)
 
 
 class RunRecord:
@@ -113,6 +124,14 @@ class RunRecord:
     @property
     def key(self) -> str | None:
         return self.entry.key if self.entry else None
+
+    @property
+    def is_step(self) -> bool:
+        return self.entry is not None and not self.entry.version
+
+    @property
+    def backfill(self) -> int:
+        return self.entry.backfill if self.entry else 0
 
     def progress(self) -> Progress:
         return Progress(
@@ -168,6 +187,8 @@ class Claim(NamedTuple):
     kind: int = SCHEDULED
     missed: bool = False
     """The slot is only to be recorded as missed."""
+    step: EntryRef | None = None
+    """For a manual run that stands for its slot, as its followers see it."""
 
 
 class Pause(NamedTuple):

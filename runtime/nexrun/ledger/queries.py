@@ -6,7 +6,7 @@ from itertools import starmap
 from typing import Any, NamedTuple
 
 from nexrun.ledger.database import Database
-from nexrun.ledger.models import ENTRY, HEALTH, IN_SLOT_ORDER, SCHEDULED, SUMMARY
+from nexrun.ledger.models import ENTRY, HEALTH, IN_SLOT_ORDER, MANUAL, SCHEDULED, STEP, SUMMARY
 from nexrun.ledger.schema import FAILED, NEWEST_FIRST, OLDEST_FIRST
 
 
@@ -28,7 +28,7 @@ class RunRow(NamedTuple):
     host: str
     daemon: int
     key: str | None
-    """Its entry's."""
+    """Its entry's, or that of the entry that it follows."""
     waiting: str | None = None
     """Why a running run waits. `LedgerAPI.with_states` fills it in."""
 
@@ -48,9 +48,11 @@ def row_columns(db: Database) -> str:
     """Of a `RunRow`, from `runs` and `tasks`."""
     zone, key = "zone", "NULL"
     if db.format != 1:
-        of_entry = f"""CASE WHEN kind = {ENTRY}
-            THEN (SELECT e.{{}} FROM entry_runs e WHERE run = runs.id) END"""
-        zone, key = f"coalesce(nullif({of_entry.format('zone')}, ''), zone)", of_entry.format("key")
+        own = f"""nullif(CASE
+            WHEN kind = {ENTRY} THEN (SELECT e.{{0}} FROM entry_runs e WHERE run = runs.id)
+            WHEN kind IN ({MANUAL}, {STEP}) THEN (SELECT s.{{0}} FROM steps s WHERE run = runs.id)
+            END, '')"""
+        zone, key = f"coalesce({own.format('zone')}, zone)", own.format("key")
     return f"""runs.id, name, {zone}, kind, slot, last_slot, count, started, finished, attempt,
         outcome, reason, host, daemon, {key}"""
 
@@ -135,7 +137,7 @@ def others_at(db: Database, key: int, instant: int) -> list[RunRow]:
 def arguments(db: Database, run: RunRow) -> str | None:
     """Of an entry's run, as JSON."""
     sql = "SELECT arguments FROM entry_runs WHERE run = ?"
-    return None if run.key is None else str(db.value(sql, run.id))
+    return str(db.value(sql, run.id)) if run.kind == ENTRY else None
 
 
 def summaries(db: Database, key: int) -> list[RunRow]:

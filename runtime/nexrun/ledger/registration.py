@@ -8,6 +8,7 @@ from nexrun.ledger.models import IN_SLOT_ORDER, SCHEDULED, Registration, Span, T
 from nexrun.ledger.spans import read_spans, without, write_spans
 from nexrun.ledger.transaction import WriteTransaction
 from nexrun.triggers.times import moment_text
+from nexrun.triggers.trigger import Follows
 
 # Claims are written a little ahead. A cursor further ahead than this means the clock went back.
 _MAX_AHEAD_MS = 5000
@@ -95,6 +96,8 @@ def _register(tx: WriteTransaction, tasks: Sequence[TaskState]) -> list[Registra
         if now != row:
             changed[key] = name + now
         found.append(Registration(key, cursor, already_run))
+        if tx.pipelines_version or isinstance(spec.trigger, Follows):
+            tx.in_force[key] = spec.trigger
     db.execute_with_rows(_COLUMNS, _SAVE, list(changed.values()), tx.now)
     return found
 

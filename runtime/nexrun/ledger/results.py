@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable, Mapping, Sequence
 
-from nexrun.ledger import waits
+from nexrun.ledger import follows, waits
 from nexrun.ledger.database import Row
 from nexrun.ledger.models import FAILURES, Progress, RunRecord, TaskState
 from nexrun.ledger.schema import NEWEST_FIRST
@@ -44,6 +44,8 @@ def save_progress(tx: WriteTransaction, progress: Mapping[RunRecord, Progress]) 
 
 def finish(tx: WriteTransaction, records: Sequence[RunRecord]) -> None:
     db, me = tx.db, tx.me.id
+    if tx.pipelines_version:
+        _note_endings(tx, records)
     plain, others = [], []
     for r in records:
         if r.outcome == "succeeded" and r.attempt == 1:
@@ -53,7 +55,7 @@ def finish(tx: WriteTransaction, records: Sequence[RunRecord]) -> None:
             attempt = r.attempt if r.started else 0
             others.append((r.id, r.started, r.finished, attempt, r.outcome, reason))
             if r.outcome in ("skipped", "missed"):
-                tx.not_started[r.id] = r.task.spec.trigger
+                tx.not_started[r.id] = r.task.spec.trigger.effective
     db.execute_with_rows("id started finished", _SUCCEED, plain, me)
     db.execute_with_rows("id started finished attempt outcome reason", _FINISH, others, me)
     _save_details(tx, records)
@@ -68,6 +70,15 @@ def finish(tx: WriteTransaction, records: Sequence[RunRecord]) -> None:
                 tx.report_health(r.task.key, "failing", storable(r.reason or r.outcome), r)
             elif r.outcome == "missed":
                 tx.report_health(r.task.key, "missed", storable(r.reason or r.outcome))
+
+
+def _note_endings(tx: WriteTransaction, records: Sequence[RunRecord]) -> None:
+    """Not those that are written a second time, because the answer to the first was lost."""
+    members = follows.graph(tx).names
+    rows = [(r.id, r.outcome) for r in records if r.task.key in members or r.backfill]
+    sql = """SELECT v.id FROM v CROSS JOIN runs
+        WHERE runs.id = v.id AND daemon = ? AND runs.outcome <> v.outcome"""
+    tx.ended += [id for (id,) in tx.db.execute_with_rows("id outcome", sql, rows, tx.me.id)]
 
 
 def _save_details(tx: WriteTransaction, records: Sequence[RunRecord]) -> None:

@@ -31,6 +31,9 @@ _TOTALS = f"""
 _ARGUMENT_SIZES = f"""
     SELECT runs.task, sum(length(arguments) + {ROW_BYTES}) FROM entry_runs CROSS JOIN runs
     WHERE id = run GROUP BY runs.task"""
+_DELETE_STEPS = """
+    DELETE FROM steps WHERE run IN (SELECT id FROM v) AND (rerun = 0
+        OR (SELECT outcome FROM runs WHERE id = run) <> 'succeeded')"""
 _FIRST_RUNNING = """
     SELECT task + 0, min(id) FROM runs WHERE outcome = 'running' AND id < ? GROUP BY task + 0"""
 
@@ -78,6 +81,11 @@ def oldest(db: Database, task: int, size: int) -> tuple[list[int], int]:
 
 
 def delete_details(db: Database, ids: Sequence[tuple[int]]) -> None:
+    """A slot that succeeded only when it was run again keeps its row in `steps`.
+
+    Otherwise its earlier failure, which is kept for longer, would be taken for the last word.
+    """
+    db.execute_with_rows("id", _DELETE_STEPS, ids)
     for table in ("details", "entry_runs"):
         db.execute_with_rows("id", f"DELETE FROM {table} WHERE run IN (SELECT id FROM v)", ids)
 

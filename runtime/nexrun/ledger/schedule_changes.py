@@ -16,6 +16,7 @@ from nexrun.ledger.models import NO_DAEMON, MissReason, Span, TaskState
 from nexrun.ledger.spans import within, without
 from nexrun.ledger.transaction import WriteTransaction
 from nexrun.triggers.fingerprint import from_json, to_json
+from nexrun.triggers.timing import calendar_of
 from nexrun.triggers.trigger import Trigger
 
 _MAX_STEPS = 2000
@@ -51,7 +52,8 @@ def account_for(
     if spec.trigger.latest(*gap) is None and not was_contested:
         return
     content = tx.db.value("SELECT content FROM schedules WHERE fingerprint = ?", old)
-    if content is None or (before := from_json(content, old)) is None:
+    calendar = found[0].calendar if (found := calendar_of(spec.trigger)) else None
+    if content is None or (before := from_json(content, old, calendar)) is None:
         return
     shared = _shared(before, spec.trigger, *gap)
     if was_contested and before.latest(gap[0], min(gap[1], tx.now - _UNCLAIMED_MS)) is not None:

@@ -43,8 +43,9 @@ MIGRATIONS = (
     """
     CREATE TABLE meta_2 (
         id BIGINT PRIMARY KEY, format BIGINT NOT NULL, next_run BIGINT NOT NULL,
-        pauses BIGINT NOT NULL, next_alert BIGINT NOT NULL, environment TEXT NOT NULL);
-    INSERT INTO meta_2 SELECT 1, format, next_run, pauses, 1, '' FROM meta;
+        pauses BIGINT NOT NULL, next_alert BIGINT NOT NULL, environment TEXT NOT NULL,
+        pipelines BIGINT NOT NULL);
+    INSERT INTO meta_2 SELECT 1, format, next_run, pauses, 1, '', 0 FROM meta;
     DROP TABLE meta;
     ALTER TABLE meta_2 RENAME TO meta;
     ALTER TABLE tasks ADD COLUMN retries BIGINT NOT NULL DEFAULT 0;
@@ -82,7 +83,31 @@ MIGRATIONS = (
         expires BIGINT NOT NULL, version BIGINT NOT NULL, arguments TEXT NOT NULL);
     CREATE INDEX entry_runs_of_key ON entry_runs (key, task, run);
     CREATE TABLE cancels (run {key} PRIMARY KEY);
-    CREATE TABLE unknown_tasks (name TEXT PRIMARY KEY, alerted BIGINT NOT NULL)
+    CREATE TABLE unknown_tasks (name TEXT PRIMARY KEY, alerted BIGINT NOT NULL);
+    CREATE TABLE follows (
+        task BIGINT NOT NULL, parent BIGINT NOT NULL, shift BIGINT NOT NULL,
+        parent_shift BIGINT NOT NULL, per_run BIGINT NOT NULL, PRIMARY KEY (task, parent));
+    CREATE TABLE joins (
+        task BIGINT NOT NULL, slot BIGINT NOT NULL, succeeded TEXT NOT NULL,
+        PRIMARY KEY (task, slot)) {clustered};
+    CREATE TABLE queued_steps (
+        task BIGINT NOT NULL, slot BIGINT NOT NULL, cause BIGINT NOT NULL, key TEXT NOT NULL,
+        zone TEXT NOT NULL, backfill BIGINT NOT NULL, rerun BIGINT NOT NULL,
+        PRIMARY KEY (task, slot, cause)) {clustered};
+    CREATE TABLE steps (
+        run {key} PRIMARY KEY, task BIGINT NOT NULL, slot BIGINT NOT NULL,
+        last_slot BIGINT NOT NULL, key TEXT NOT NULL, zone TEXT NOT NULL,
+        backfill BIGINT NOT NULL, rerun BIGINT NOT NULL);
+    CREATE INDEX steps_of_slot ON steps (task, last_slot, slot);
+    CREATE TABLE backfills (
+        id {key} PRIMARY KEY, task BIGINT NOT NULL, first_slot BIGINT NOT NULL,
+        last_slot BIGINT NOT NULL, everything BIGINT NOT NULL, total BIGINT NOT NULL,
+        done BIGINT NOT NULL DEFAULT 0, failed BIGINT NOT NULL DEFAULT 0,
+        skipped BIGINT NOT NULL DEFAULT 0, slot BIGINT, outcome TEXT NOT NULL DEFAULT 'running',
+        finished BIGINT);
+    CREATE TABLE backfill_slots (
+        backfill BIGINT NOT NULL, slot BIGINT NOT NULL, succeeded TEXT NOT NULL,
+        PRIMARY KEY (backfill, slot)) {clustered}
     """,
 )
 # It is true of every entry. A query that says so reads them in order of time, and any other finds

@@ -9,6 +9,7 @@ from nexrun.ledger.models import (
     HEALTH,
     IN_SLOT_ORDER,
     SCHEDULED,
+    STEP,
     Alert,
     HealthChange,
     Node,
@@ -38,7 +39,8 @@ class WriteTransaction:
         self.me = me
         self.now = int(now)
         self.next_id: int
-        [(found, self.next_id, self.pauses_version)] = db.query(_META)
+        self.pipelines_version: int  # 0 until there has been a follower or a backfill
+        [(found, self.next_id, self.pauses_version, self.pipelines_version)] = db.query(_META)
         known_format(db, found)  # a newer node may have migrated it
         self.first_id = self.next_id
         self.size = 0  # roughly, the bytes that it adds
@@ -50,6 +52,9 @@ class WriteTransaction:
         self.health_reports: list[HealthReport] = []
         self.alerts: list[Alert] = []
         self.new_keys: dict[TaskState, int] = {}  # of the tasks that it has registered
+        self.in_force: dict[int, Trigger] = {}  # those of them that may bear on `follows`
+        self.ended: list[int] = []  # rows whose followers `pipelines.settle` has yet to see to
+        self.has_new_steps = False
 
     def new_id(self) -> int:
         self.next_id += 1
@@ -82,19 +87,24 @@ class WriteTransaction:
                 gained = wider[first][2] if first in wider else 0
                 wider[first] = (first, last_slot, gained + count, finished)
         self.db.execute_with_rows("id last_slot count finished", _WIDEN, list(wider.values()))
-        self.db.execute_with_rows("id", _DELETE, [(id,) for id in joined])
+        self.db.execute_with_rows("id", _DELETE, gone := [(id,) for id in joined])
+        if self.pipelines_version:
+            self.db.execute_with_rows("id last_slot", _WIDEN_STEP, [w[:2] for w in wider.values()])
+            self.db.execute_with_rows("id", _DELETE_STEP, gone)
 
 
-_META = "SELECT format, next_run, pauses FROM meta"
+_META = "SELECT format, next_run, pauses, pipelines FROM meta"
 _MERGEABLE = f"""
     SELECT new.id, new.slot, new.last_slot, new.count, new.finished, old.id, old.last_slot
     FROM v CROSS JOIN runs new CROSS JOIN runs old
-    WHERE new.id = v.id AND new.kind = {SCHEDULED} AND old.id = (
-        SELECT id FROM runs WHERE task = new.task AND id < new.id AND {IN_SLOT_ORDER}
-        {NEWEST_FIRST} LIMIT 1)
-    AND old.kind = {SCHEDULED} AND old.outcome = new.outcome AND old.reason = new.reason
+    WHERE new.id = v.id AND new.kind IN ({SCHEDULED}, {STEP}) AND old.id = (
+        SELECT id FROM runs WHERE task = new.task AND id < new.id
+        AND ({IN_SLOT_ORDER} OR new.kind = {STEP}) {NEWEST_FIRST} LIMIT 1)
+    AND old.kind = new.kind AND old.outcome = new.outcome AND old.reason = new.reason
     AND NOT EXISTS (SELECT 1 FROM details WHERE run = new.id)"""
 _WIDEN = """
     UPDATE runs SET last_slot = v.last_slot, count = runs.count + v.count, finished = v.finished
     FROM v WHERE runs.id = v.id"""
 _DELETE = "DELETE FROM runs WHERE id IN (SELECT id FROM v)"
+_WIDEN_STEP = "UPDATE steps SET last_slot = v.last_slot FROM v WHERE run = v.id"
+_DELETE_STEP = "DELETE FROM steps WHERE run IN (SELECT id FROM v)"

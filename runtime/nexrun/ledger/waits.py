@@ -15,6 +15,7 @@ from nexrun.ledger.models import (
     CANCEL_LOCKS,
     ENTRY,
     NOBODY,
+    STEP,
     EntryRef,
     Progress,
     RunRecord,
@@ -163,7 +164,7 @@ def recover_unconfirmed(tx: WriteTransaction, ids: Span) -> None:
     for id, key, *_, scope, waits, kind in tx.db.query(_OF_NODE, tx.me.id, *ids):
         if waits:
             waiting.append(id)
-        elif kind == ENTRY or (tx.db.shared and not scope):
+        elif kind in (ENTRY, STEP) or (tx.db.shared and not scope):
             unstarted.append(id)
         else:  # it may have been granted offline instead
             unknown.append((id, key))
@@ -177,7 +178,7 @@ def distrust(tx: WriteTransaction, through: int) -> None:
     sql = f"""SELECT run, CASE WHEN due IS NULL THEN 0 ELSE 1 END
         FROM waits CROSS JOIN runs CROSS JOIN tasks WHERE runs.id = run AND tasks.id = task
         AND daemon NOT IN ({NOBODY}, ?) AND coalesce(due, 0) <= ? AND scope = ?
-        AND kind <> {ENTRY}"""
+        AND kind NOT IN ({ENTRY}, {STEP})"""
     rows = tx.db.query(sql, tx.me.id, through + 1, tx.me.host if tx.db.shared else "")
     forget(tx.db, [id for id, _ in rows])
     sql = """UPDATE runs SET started = coalesce(started, ?), attempt = attempt + v.retry
@@ -203,9 +204,7 @@ def adopt(
             sql = "SELECT attempts, traceback, output FROM details WHERE run = ?"
             attempts, record.traceback, output = next(iter(db.query(sql, id)), ("[]", "", ""))
             record.attempts, record.holds_fleet_lock = json.loads(attempts), db.shared
-            if kind == ENTRY:
-                sql = "SELECT key, arguments, schedule, zone, expires, version FROM entry_runs"
-                record.entry = EntryRef(*db.query(f"{sql} WHERE run = ?", id)[0])
+            record.entry = _entry_of(db, id, kind)
             adopted.append(Adopted(record, kind, released, output))
             tx.taken_over.append((id - 1, id))
             held = {lock for (lock,) in db.query("SELECT name FROM locks WHERE run = ?", id)}
@@ -224,6 +223,16 @@ def adopt(
     return adopted
 
 
+def _entry_of(db: Database, run: int, kind: int) -> EntryRef | None:
+    if kind == ENTRY:
+        sql = "SELECT key, arguments, schedule, zone, expires, version FROM entry_runs"
+        return EntryRef(*db.query(f"{sql} WHERE run = ?", run)[0])
+    for key, *rest in db.query("SELECT key, zone, backfill FROM steps WHERE run = ?", run):
+        if key or kind == STEP:
+            return EntryRef.of_step(key, *rest)
+    return None
+
+
 def _fail_if_task_is_gone(tx: WriteTransaction, runs: list[tuple[int, int, str, int]]) -> None:
     """Each is an id, its task's key and scope, and when it was due to go on."""
     keys = {key for _, key, _, _ in runs}
@@ -236,8 +245,12 @@ def _fail_if_task_is_gone(tx: WriteTransaction, runs: list[tuple[int, int, str, 
     _fail(tx, gone, "failed", TASK_GONE)
 
 
-def end(db: Database, ids: Sequence[int], outcome: str, reason: str, now: float | None) -> None:
+def end(
+    tx: WriteTransaction, ids: Sequence[int], outcome: str, reason: str, now: float | None
+) -> None:
     """For runs that no daemon has."""
+    db = tx.db
+    tx.ended += ids
     sql = "UPDATE runs SET outcome = ?, reason = ?, finished = ? WHERE id IN (SELECT id FROM v)"
     db.execute_with_rows("id", sql, _rows(ids), outcome, reason, now)
     db.execute_with_rows("id", "DELETE FROM locks WHERE run IN (SELECT id FROM v)", _rows(ids))
@@ -259,7 +272,7 @@ def to_be_retried(db: Database) -> set[int]:
 
 def _fail(tx: WriteTransaction, runs: Sequence[tuple[int, int]], outcome: str, reason: str) -> None:
     finished = None if outcome == "interrupted" else tx.now
-    end(tx.db, [id for id, _ in runs], outcome, reason, finished)
+    end(tx, [id for id, _ in runs], outcome, reason, finished)
     for id, key in runs:
         tx.lost[outcome] += 1
         tx.report_health(key, "failing", f"run {id} {outcome}: {reason}")

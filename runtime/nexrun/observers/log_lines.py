@@ -39,7 +39,7 @@ def _run_finished(event: Event) -> None:
         return
     fields: Fields = {"task": event.task, "run": run.id, "outcome": run.outcome}
     fields["scheduled_for"] = iso(run.slot, run.zone)
-    if run.entry is not None:
+    if run.entry is not None and run.entry.key is not None:
         fields["key"] = run.entry.key
     if run.started and run.finished:
         fields["duration_ms"] = round(run.finished - run.started, 1)

@@ -150,7 +150,7 @@ class Metrics:
         if run.started and run.finished:
             tally.duration = max(0.0, run.finished - run.started) / 1000
             self._durations.add(tally.duration)
-            if run.source is not Source.MANUAL:
+            if run.source is not Source.MANUAL and not run.is_step:
                 self._delays.add(max(0.0, run.started - run.slot) / 1000)
 
     def _new_tally(self, name: str) -> _Tally:

@@ -12,14 +12,15 @@ from gevent import Timeout, get_hub
 from gevent.queue import Queue
 from gevent.util import wrap_errors
 
-from nexrun.errors import NexrunError, Unavailable
-from nexrun.ledger import alerts, definitions, queries
+from nexrun.errors import NexrunError, Refused, Unavailable
+from nexrun.ledger import alerts, backfills, definitions, queries, steps
 from nexrun.ledger.controls import KILLED
 from nexrun.ledger.database import LedgerError
 from nexrun.ledger.entry_claims import describe_unknown
-from nexrun.operations import listing
+from nexrun.ledger.models import TaskState
+from nexrun.operations import backfill, kills, listing, manual_runs
 from nexrun.operations.entries import DaemonEntries
-from nexrun.operations.ledger_api import Json, LedgerAPI, await_end, pick
+from nexrun.operations.ledger_api import Json, LedgerAPI, pick
 from nexrun.protocol.messages import Answer, CommandOutput, MoreOutput
 from nexrun.scheduler.events import Event
 from nexrun.scheduler.run import Run
@@ -30,6 +31,7 @@ from nexrun.text import join_words, plural, quoted, redact, shorten
 from nexrun.timers.clock import Waiter
 from nexrun.triggers.durations import format_duration
 from nexrun.triggers.times import iso, parse_relative
+from nexrun.triggers.trigger import Follows
 from nexrun.version import __version__
 
 T = TypeVar("T")
@@ -113,7 +115,8 @@ class DaemonAPI:
         return warnings
 
     def sync(self) -> None:
-        """Take in what a command has just written to the ledger, such as a pause."""
+        """Take in what a command has just written to the ledger, such as a pause or a backfill."""
+        self.scheduler.entries.poll()
         self._writer.flush_and_wait()
 
     def status(self) -> Json:
@@ -122,6 +125,7 @@ class DaemonAPI:
         paused, daemons, error = list(writer.pauses), [writer.me], writer.error
         stored: dict[str, alerts.Undelivered] = {}
         differing = definitions.Disagreements({}, {})
+        filling: list[backfills.Backfill] = []
         self.probe_worker(_NOTABLE_HOLD_SECONDS)
         try:
             if error is None:
@@ -129,8 +133,12 @@ class DaemonAPI:
                     troubles, paused, daemons = self.read(
                         lambda r: (queries.troubles(r.db), list(r.pauses()), r.daemons())
                     )
-                    stored, differing = self.read(
-                        lambda r: (alerts.undelivered(r.db), definitions.disagreements(r.db))
+                    stored, differing, filling = self.read(
+                        lambda r: (
+                            alerts.undelivered(r.db),
+                            definitions.disagreements(r.db),
+                            backfills.running(r.db),
+                        )
                     )
         except NexrunError as failure:
             error = failure
@@ -161,6 +169,7 @@ class DaemonAPI:
             "undelivered_alerts": sum(one.count for one in undelivered.values()),
             "disagreeing": dict(islice(differing.schedules.items(), _MAX_LISTED)),
             "lacking": dict(islice(differing.missing.items(), _MAX_LISTED)),
+            "backfills": list(map(backfill.as_json, filling)),
             "timers": report.get("timers", 0),
             "loop_lag_ms": round(worker.lag_seconds() * 1000, 1) if worker else 0.0,
             "set_aside": report.get("abandoned", 0),
@@ -219,24 +228,40 @@ class DaemonAPI:
             raise found
         return str(found)
 
-    def start(self, task: str, when: str | None = None, on_output: Send | None = None) -> Run:
-        """Start a run by hand. `when` is what it sees as `scheduled_for`."""
-        name = self.name(task)
+    def slots(self, task: str, start: str, end: str) -> Json:
+        """For `schedule:backfill`."""
+        spec, now = self._enabled(task).spec, int(self._clock.wall())
+        return {"range": backfill.find_slots(spec, start, end, now, self.yielding)}
+
+    def start(
+        self,
+        task: str,
+        when: str | None = None,
+        key: str | None = None,
+        on_output: Send | None = None,
+    ) -> Run:
+        """Start a run by hand. With `when`, it counts for that slot, if that is past."""
+        found = self._enabled(task)
         if self.scheduler.draining:
             raise Unavailable("the daemon is stopping, and starts nothing more")
-        if (found := self.scheduler.tasks.get(name)) is None:
-            raise NexrunError(f"{quoted(name)} does not run in this environment; see NEXRUN_ENV")
+        if key is not None and when is None:
+            raise NexrunError("--key needs --for; to run it now with a key, use entry:add")
         try:
             now = int(self._clock.wall())
             slot = now if when is None else parse_relative(when, found.spec.zone, now, past=True)
         except ValueError as error:
             raise NexrunError(f"--for: {error}") from None
-        run = Run(found, slot)
+        run, step = Run(found, slot), None
+        if when is not None and slot <= now:  # or it would stand in for a slot that is to come
+            keys: dict[str, str] = {}
+            if isinstance(found.spec.trigger, Follows):
+                keys = self._writer.read(lambda db: steps.unfinished_keys(db, found.key, slot))
+            step = manual_runs.as_step(keys, key)
         run.on_output = on_output
-        self.scheduler.run_manually(run)
+        self.scheduler.run_manually(run, step)
         return run
 
-    def run(self, send: Send, task: str, when: str | None = None) -> Json:
+    def run(self, send: Send, task: str, when: str | None = None, key: str | None = None) -> Json:
         """Run a task by hand, hand on its output as it comes, and return its result."""
         unsent: deque[tuple[str, str]] = deque()
         size, waiter = 0, Waiter(self._clock)
@@ -249,12 +274,14 @@ class DaemonAPI:
             if not waiter.woken:
                 waiter.wake()
 
-        run = self.start(task, when, follow)
+        run = self.start(task, when, key, follow)
         run.on_finish += (lambda: waiter.wake(),)
         try:
             send("started", str(run.id))
             if run.spec.starts_in_worker and self.held_worker() and (hold := self.describe_hold()):
                 send("note", f"{hold}, so the run waits")
+            if note := self._note_on_followers(run, when is not None):
+                send("note", note)
             while unsent or run in self.scheduler.executor.runs:
                 waiter.wait()
                 waiter = Waiter(self._clock)
@@ -292,8 +319,10 @@ class DaemonAPI:
         executor = self.scheduler.executor
         if self._writer.error is None:
             self._writer.flush_and_wait()
-            ids = [row.id for row in self.read(lambda ledger: ledger.targets(target))]
+            ended, rows = self._write(lambda ledger: kills.end_what_has_no_run(ledger, target))
+            ids = [row.id for row in rows]
         else:
+            ended = []
             ids = [run.id for run in executor.runs if target in (str(run.id), run.spec.name)]
         mine = {id: run for id in ids if (run := executor.find(id)) is not None}
         for id in ids:
@@ -301,13 +330,13 @@ class DaemonAPI:
 
         def look() -> list[Json]:
             if self._writer.error is None and min(ids, default=1) > 0:
-                return self.read(lambda ledger: ledger.after_kill(ids))
+                return self.read(lambda ledger: kills.outcomes(ledger, [*ended, *ids]))
             return [
                 {"id": id, "task": run.spec.name, "outcome": run.outcome, "stack": run.traceback}
                 for id, run in mine.items()
             ]
 
-        return await_end(look)
+        return kills.await_end(look)
 
     def command(self, send: Send, argv: list[str]) -> int:
         """Run an `in_daemon=True` command in the worker, and return its exit code."""
@@ -322,6 +351,19 @@ class DaemonAPI:
         if reply.error is not None:
             raise NexrunError(reply.error)
         return int(reply.value)
+
+    def _enabled(self, task: str) -> TaskState:
+        if (found := self.scheduler.tasks.get(name := self.name(task))) is None:
+            raise NexrunError(f"{quoted(name)} does not run in this environment; see NEXRUN_ENV")
+        return found
+
+    def _note_on_followers(self, run: Run, is_for: bool) -> str | None:
+        if run.spec.name not in self._writer.followed:
+            return None
+        note = manual_runs.note_on_followers(run.spec, run.slot, is_for, self._clock.wall())
+        if note is None and not self.scheduler.scheduling:
+            return "if it succeeds, its followers are stored, and run once a daemon is up"
+        return note
 
     def _problems(self, ledger_error: Exception | None, troubles: dict[str, str]) -> list[str]:
         problems = [] if ledger_error is None else [f"the ledger is down: {ledger_error}"]
@@ -353,4 +395,9 @@ class DaemonAPI:
         return worker
 
     def _write(self, fn: Callable[[LedgerAPI], T]) -> T:
-        return self._writer.write(lambda tx: fn(LedgerAPI(tx.db, self.state, self._writer.me.id)))
+        """An error that is meant for the user must not fail the write that others share."""
+        ask = wrap_errors((Refused,), lambda tx: fn(LedgerAPI(tx.db, self.state, tx.me.id, tx)))
+        answer: T | Refused = self._writer.write(ask)
+        if isinstance(answer, Refused):
+            raise answer
+        return answer

@@ -2,34 +2,23 @@
 
 import json
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from datetime import tzinfo
 from typing import Any
 
-from nexrun.errors import NexrunError, NotFound
+from nexrun.errors import NotFound
 from nexrun.ledger import controls, nodes, queries, waits
 from nexrun.ledger.database import Database
-from nexrun.ledger.models import EVERY_TASK, Node, Pause
+from nexrun.ledger.models import EVERY_TASK, NOBODY, Node, Pause
 from nexrun.ledger.queries import RunRow
+from nexrun.ledger.transaction import WriteTransaction
 from nexrun.system.state import StateFolder
 from nexrun.text import did_you_mean, join_words, quoted
 from nexrun.triggers.times import iso
 from nexrun.triggers.zones import machine_zone, stored_zone
 
 Json = dict[str, Any]
-
-
-_KILL_TIMEOUT_SECONDS = 5.5  # any run that can be ended has ended by then
-
-
-def await_end(look: Callable[[], list[Json]]) -> list[Json]:
-    """Return what `look` says of killed runs once they have all ended, or at last."""
-    deadline = time.monotonic() + _KILL_TIMEOUT_SECONDS
-    while True:
-        time.sleep(0.05)
-        runs = look()
-        if all(run["outcome"] != "running" for run in runs) or time.monotonic() > deadline:
-            return runs
 
 
 def pick(given: str, known: Iterable[str], where: object) -> str:
@@ -71,12 +60,30 @@ def row_as_json(row: RunRow) -> Json:
 class LedgerAPI:
     """Lives for one transaction. `me` is the asking daemon, which cannot see its own locks."""
 
-    def __init__(self, db: Database, state: StateFolder, me: int = 0) -> None:
+    def __init__(
+        self, db: Database, state: StateFolder, me: int = 0, tx: WriteTransaction | None = None
+    ) -> None:
         self.db = db
         self.where = db.name if db.shared else state
         self.now = int(db.now or time.time() * 1000)
         self._state = state
         self._me = me
+        self._tx = tx
+
+    @property
+    def host(self) -> str:
+        return self._state.host()
+
+    @contextmanager
+    def transaction(self) -> Iterator[WriteTransaction]:
+        """For what opens or ends runs. Outside a daemon's write, this stands in for one."""
+        if self._tx is not None:
+            yield self._tx
+            return
+        from nexrun.ledger import batch  # reading needs none of it
+
+        yield (tx := WriteTransaction(self.db, Node(NOBODY, self.host, "", 0, "", 0), self.now))
+        batch.close(tx)
 
     def task(self, given: str) -> str:
         if given.isprintable() and queries.keys_of(self.db, given):
@@ -164,33 +171,6 @@ class LedgerAPI:
         args, kwargs = json.loads(queries.arguments(self.db, row) or "[null, null]")
         more = {"attempts": attempts, "args": args, "kwargs": kwargs}
         return row_as_json(row) | details._asdict() | more
-
-    def targets(self, target: str) -> list[RunRow]:
-        """The runs that `schedule:kill` means."""
-        if target.isascii() and target.isdigit():
-            if (row := self.run(target)).outcome != "running":
-                raise NexrunError(f"run {row.id} is not running: its outcome is {row.outcome}")
-            return [row]
-        if not (rows := self.running(task := self.task(target))):
-            raise NexrunError(f"no run of {quoted(task)} is running, in {self.where}")
-        return rows
-
-    def kill(self, target: str) -> list[int]:
-        """Needs a writing transaction. A run that waits with no live daemon ends here and now."""
-        rows, alive = self.targets(target), {node.id for node in self.daemons()}
-        for row in rows:
-            if row.daemon in alive:
-                controls.request_kill(self.db, row.id, controls.KILLED)
-            else:
-                waits.end(self.db, [row.id], "cancelled", controls.KILLED, self.now)
-        return [row.id for row in rows]
-
-    def after_kill(self, ids: Iterable[int]) -> list[Json]:
-        found = [self.logs(str(id)) for id in ids]
-        for run in found:
-            waited = run["attempts"] and run["attempts"][-1]["attempt"] == run["attempt"]
-            run["stack"] = "" if waited else run["traceback"]
-        return found
 
     def pauses(self) -> dict[str, Pause]:
         found = controls.pauses(self.db).items()

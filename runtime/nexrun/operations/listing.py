@@ -14,6 +14,9 @@ from nexrun.tasks.spec import TaskSpec
 from nexrun.tasks.task import Task
 from nexrun.triggers.describe import describe
 from nexrun.triggers.times import iso
+from nexrun.triggers.timing import beyond_calendar
+from nexrun.triggers.trigger import Untimed
+from nexrun.triggers.zones import END
 
 
 class TaskStatuses(NamedTuple):
@@ -50,11 +53,14 @@ def rows(
     shared: dict[int, tuple[str, str, list[str | None]]] = {}
     for task in tasks:
         if (timing := shared.get(id(task.timing))) is None:
-            slots = [iso(slot, task.zone) for slot in islice(task.trigger.slots(after), count)]
+            slots = [
+                iso(slot, task.zone) for slot in islice(task.trigger.effective.slots(after), count)
+            ]
             timing = shared[id(task.timing)] = (describe(task.timing), str(task.zone), slots)
         state, last = statuses.state(task), statuses.last.get(task.name)
-        if state == "active" and not timing[2] and task.timing.frequency.untimed is None:
-            state = "finished"
+        if state == "active" and not timing[2] and not isinstance(task.trigger.effective, Untimed):
+            unknown = beyond_calendar(task.trigger.effective, after, END)
+            state = state if unknown else "finished"
         yield {
             "name": task.name,
             "schedule": timing[0],

@@ -42,12 +42,12 @@ def tracks(dashboard: Dashboard, task_page: TaskPage) -> Iterator[tuple[TaskView
 
 
 def _coming(view: TaskView, now: int) -> Iterator[Segment]:
-    task, after = view.task, now
+    task, trigger, after = view.task, view.task.trigger.effective, now
     pauses = {view.pause.task: view.pause} if view.pause else {}
-    while view.row["next"] and (slot := task.trigger.after(after)) and slot <= now + DAY:
+    while view.row["next"] and (slot := trigger.after(after)) and slot <= now + DAY:
         after = min(slot + _STEP_MS - 1, now + DAY)
-        count = task.trigger.count(slot - 1, after)
-        end = task.trigger.latest(slot, after) if 1 < count < 4 else after
+        count = trigger.count(slot - 1, after)
+        end = trigger.latest(slot, after) if 1 < count < 4 else after
         outcome = "paused" if pause_of(pauses, task.name, slot) else "due"
         yield Segment(slot, end if end and count > 1 else slot, outcome, count)
 

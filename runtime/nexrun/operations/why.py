@@ -1,10 +1,13 @@
 """What happened to a task's slots, in plain words."""
 
-from nexrun.ledger import queries
-from nexrun.ledger.models import MANUAL, SUMMARY, pause_of
+from datetime import tzinfo
+
+from nexrun.ledger import backfills, queries, steps
+from nexrun.ledger.models import MANUAL, STEP, SUMMARY, pause_of
 from nexrun.ledger.queries import RunRow
+from nexrun.operations import backfill
 from nexrun.operations.ledger_api import Json, LedgerAPI, row_as_json
-from nexrun.text import plural, quoted
+from nexrun.text import join_words, plural, quoted
 from nexrun.triggers.durations import format_duration
 from nexrun.triggers.times import moment_text
 from nexrun.triggers.zones import stored_zone
@@ -23,23 +26,34 @@ def why(ledger: LedgerAPI, task: str, at: int | None = None) -> Json:
         notes.append(
             f"The daemon is not running{since}. What it misses is recorded when it starts."
         )
+    keys = queries.keys_of(db, task)
+    for one in backfills.running(db):
+        notes += [f"Its {backfill.describe(backfill.as_json(one))}."] * (one.task_key in keys)
+    pending = steps.pending(db, keys, _RECENT, at)
+    notes += [_pending_text(step, zone, now) for step in pending]
     if at is None:
         rows = ledger.history(task, _RECENT)
-        if not rows:
+        if not rows and not pending:
             notes.append("No slot has come due yet.")
     else:
-        keys = queries.keys_of(db, task)
         near = [row for key in keys for row in queries.around(db, key, at)]
         pruned = [row for key in keys for row in queries.summaries(db, key)]
         rows = _holding(at, [row for row in near if row.kind != SUMMARY]) or _holding(at, pruned)
         rows = [row for key in keys for row in queries.others_at(db, key, at)] + rows
-        if not rows:
+        if not rows and not pending:
             rows = sorted(near, reverse=True)
             nearest = " The nearest:" if rows else ""
             notes.append(f"No slot is recorded at {moment_text(at, zone, now)}.{nearest}")
         rows = ledger.with_states(rows)
     slots = [row_as_json(row) | {"text": sentence(row, now)} for row in rows]
     return {"task": task, "notes": notes, "slots": slots}
+
+
+def _pending_text(step: steps.PendingStep, zone: tzinfo, now: int) -> str:
+    when = moment_text(step.slot, zone, now) + (f" for {quoted(step.key)}" if step.key else "")
+    if step.awaits:
+        return f"{when} waits for {join_words(map(quoted, step.awaits))} to succeed."
+    return f"{when} is queued, until there is room to start it."
 
 
 def _holding(instant: int, rows: list[RunRow]) -> list[RunRow]:
@@ -61,7 +75,7 @@ def sentence(row: RunRow, now: int) -> str:
             facts.append(f"attempt {row.attempt}")
         if row.kind == MANUAL:
             facts.append("outside the schedule")
-        elif row.started - row.slot >= 1000:
+        elif row.kind != STEP and row.started - row.slot >= 1000:
             facts.append(f"started {format_duration((row.started - row.slot) / 1000)} late")
         text += f" ({', '.join(facts)})"
     return f"{text}: {reason}" if (reason := row.waiting or row.reason) else text

@@ -24,7 +24,7 @@ _NUMBER_OF = {kind: number for number, kind in enumerate(KINDS)}
 _VALUE_MODULES = (
     *("nexrun.protocol.messages", "nexrun.config", "nexrun.output", "nexrun.tasks.spec"),
     *("nexrun.tasks.task", "nexrun.tasks.work", "nexrun.triggers.days", "nexrun.triggers.timing"),
-    *("nexrun.triggers.trigger", "nexrun.system.logs"),
+    *("nexrun.triggers.trigger", "nexrun.triggers.business_days", "nexrun.system.logs"),
 )
 _MAKERS = {
     (maker.__module__, maker.__name__): maker

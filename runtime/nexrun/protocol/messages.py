@@ -109,7 +109,7 @@ class StartRuns(NamedTuple):
     at: float
     runs: list[tuple[int, str, int, int]]
     """Each run's ticket, task, id and slot."""
-    entries: Mapping[int, tuple[str, str, str]] = {}
+    entries: Mapping[int, tuple[str | None, str, str]] = {}
     """By ticket: the key, the arguments, and the name of the zone if it is not the task's."""
 
 

@@ -10,7 +10,7 @@ from nexrun.scheduler.lease import Lease
 from nexrun.scheduler.limiter import ConcurrencyLimiter
 from nexrun.scheduler.locks import Locks
 from nexrun.scheduler.run import Coroutine, Run, RunEnded, RunReleased, Source, wait
-from nexrun.scheduler.writer import UNREACHABLE, LedgerWriter
+from nexrun.scheduler.writer import UNREACHABLE, Holder, LedgerWriter
 from nexrun.system.hostlocks import HostLocks
 from nexrun.tasks.spec import TaskSpec
 from nexrun.timers.clock import Clock
@@ -49,6 +49,7 @@ class Admission:
         self.on_next_room: Callable[[], object] | None = None
         """Called once, when a run next gives up its copy."""
         self._copy_queues: dict[str, dict[Run, None]] = {}
+        self._backfilling: set[Run] = set()  # a backfill's runs that have a copy
         self._wake = wake
         self._clock = clock
         self._writer = writer
@@ -120,6 +121,10 @@ class Admission:
         name = run.spec.name
         most = run.spec.policy.max_copies or self._max_copies
         if (copies := self.copies.get(name, 0)) >= most and not run.started:
+            if name not in self._copy_queues and any(
+                other.spec.name == name for other in self._backfilling
+            ):
+                return  # a backfill costs no slot, so this one waits in `take_copy`
             some = f"{most:,} {'copy was' if most == 1 else 'copies were'}"
             raise RunEnded("skipped", f"{some} still running")
         self.copies[name], run.counted = copies + 1, True
@@ -147,6 +152,8 @@ class Admission:
                 else:
                     del self._copy_queues[name]
         self.copies[name], run.counted = self.copies.get(name, 0) + 1, True
+        if run.backfill:
+            self._backfilling.add(run)
 
     def take_locks(self, run: Run) -> Coroutine[None]:
         policy = run.spec.policy
@@ -158,9 +165,11 @@ class Admission:
             holder = yield from self._locks.take(
                 run, f"lock {lock}", inf if run.always_waits or run.entry else timeout
             )
-            if holder is not None:
+            if holder is not None and holder.of_backfill:
+                yield from self._wait_in_turn(run, f"lock {lock}")
+            elif holder is not None:
                 waited = f", after waiting {format_duration(timeout)}" if timeout else ""
-                raise RunEnded("skipped", f"{_named(holder)} held the lock {lock!r}{waited}")
+                raise RunEnded("skipped", f"{holder} held the lock {lock!r}{waited}")
 
     def take_places(self, run: Run) -> Coroutine[None]:
         """Before each attempt, wait for room under `max_runs` and `max_processes`."""
@@ -181,6 +190,7 @@ class Admission:
 
     def leave_copy(self, run: Run) -> None:
         name, run.counted = run.spec.name, False
+        self._backfilling.discard(run)
         if left := self.copies[name] - 1:
             self.copies[name] = left
         else:
@@ -215,26 +225,31 @@ class Admission:
 
     def _exclude_own_task(self, run: Run, overlap: str) -> Coroutine[None]:
         locks, own = self._locks, run.spec.own_lock(run.key)
-        if overlap == "replace" and run.source is Source.QUEUED:
+        if overlap == "replace" and run.source is Source.QUEUED and not run.is_step:
             if (holder := (yield from locks.take(run, own))) is None:
                 return
-            if holder:
-                self._kill(holder, f"replaced by run {run.id}")
+            self._replace(holder, run)
         if overlap == "skip" or run.always_waits:
-            holder = yield from locks.take(run, own, inf if run.always_waits else 0)
-            if holder is not None:
-                raise RunEnded("skipped", f"{_named(holder)} was still running")
-            return
-        # One run may wait: the holder of a second lock.
-        queue_lock = f"next {own.partition(' ')[2]}"
+            if (
+                holder := (yield from locks.take(run, own, inf if run.always_waits else 0))
+            ) is None:
+                return
+            if not holder.of_backfill:
+                raise RunEnded("skipped", f"{holder} was still running")
+        yield from self._wait_in_turn(run, own, replace=overlap == "replace")
+
+    def _wait_in_turn(self, run: Run, lock: str, replace: bool = False) -> Coroutine[None]:
+        """One run of the task may wait: the holder of a second lock."""
+        locks = self._locks
+        queue_lock = f"next {run.spec.own_lock(run.key).partition(' ')[2]}"
         if (waiting := (yield from locks.take(run, queue_lock))) is not None:
-            raise RunEnded("skipped", f"{_named(waiting)} was already waiting for its turn")
-        if (holder := (yield from locks.take(run, own))) is not None:
-            if overlap == "replace" and holder:
-                self._kill(holder, f"replaced by run {run.id}")
-            yield from locks.take(run, own, inf)
+            raise RunEnded("skipped", f"{waiting} was already waiting for its turn")
+        if (holder := (yield from locks.take(run, lock))) is not None:
+            if replace:
+                self._replace(holder, run)
+            yield from locks.take(run, lock, inf)
         locks.release(run, queue_lock)
 
-
-def _named(run: int) -> str:
-    return f"run {run}" if run > 0 else "another run"
+    def _replace(self, holder: Holder, run: Run) -> None:
+        if holder.id and not holder.of_backfill:
+            self._kill(holder.id, f"replaced by run {run.id}")

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from math import inf
 
-from nexrun.ledger.models import Claim, MissReason, TaskState
+from nexrun.ledger.models import Claim, EntryRef, MissReason, TaskState
 from nexrun.scheduler.clock_monitor import ClockMonitor
 from nexrun.scheduler.executor import MAX_LATENESS_MS, Executor
 from nexrun.scheduler.membership import Membership
@@ -113,9 +113,15 @@ class Claimer:
             if group not in self._blocked:
                 self._arm(group, why)
 
-    def start_now(self, run: Run, kind: int, on_done: Callable[[], object] | None = None) -> None:
+    def start_now(
+        self,
+        run: Run,
+        kind: int,
+        on_done: Callable[[], object] | None = None,
+        step: EntryRef | None = None,
+    ) -> None:
         """Claim and start a run that no trigger gave. It has an id by `on_done`, if it won."""
-        self._send(Claim([run.task], run.slot, kind=kind), [run], None, on_done)
+        self._send(Claim([run.task], run.slot, kind=kind, step=step), [run], None, on_done)
 
     def _join(self, tasks: list[TaskState], after: int, why: MissReason) -> None:
         """Put tasks into their group, and bring them from their own cursor up to its next slot."""

@@ -1,6 +1,6 @@
-"""Claims entries just before they are due, as far as there is room to start them.
+"""Claims entries just before they are due, and queued steps, as far as there is room to start them.
 
-Only the time of the next one is kept in memory. `ledger/entry_claims.py` has the SQL.
+Only the time of the next is kept in memory. The SQL is in `ledger/entry_claims.py` and `steps.py`.
 """
 
 from collections import deque
@@ -10,7 +10,7 @@ from functools import partial
 from itertools import groupby
 from math import inf
 
-from nexrun.ledger import entry_claims, waits
+from nexrun.ledger import backfills, entry_claims, steps, waits
 from nexrun.ledger.entry_claims import Claimed, Outage
 from nexrun.ledger.models import EVERY_TASK, NO_DAEMON, MissReason, Pause, TaskState, pause_of
 from nexrun.ledger.transaction import WriteTransaction
@@ -74,7 +74,7 @@ class EntryClaimer:
     def poll_fully(self) -> None:
         """The slow poll, for whatever no word came of."""
         self._review_due = self._check_names = True
-        self._poll()
+        self.poll()
 
     def on_stored(self, due: float) -> None:
         """A client has stored an entry that is due then; or, with 0, has cancelled one."""
@@ -92,7 +92,7 @@ class EntryClaimer:
         for pause in set(old.values()) - set(self._known_pauses.values()):
             self._pauses.append(pause._replace(until=int(min(pause.until or now, now))))
         if old:
-            self._poll()
+            self.poll()
 
     def note_outage(self, start: float, reason: MissReason) -> None:
         self._outages.append(Outage(start, self._clock.wall(), reason))
@@ -102,9 +102,9 @@ class EntryClaimer:
         self._next_due = due
         if due < inf:
             seconds = (due - self._lead_ms - self._clock.wall()) / 1000
-            self._timer = self._clock.call_later(seconds, self._poll)
+            self._timer = self._clock.call_later(seconds, self.poll)
 
-    def _poll(self) -> None:
+    def poll(self) -> None:
         """One at a time, since each counts the room that the last has left."""
         self._again = self.polling
         if self.polling or not (self._on or any(self._runs)):
@@ -140,15 +140,27 @@ class EntryClaimer:
             copies = max((self._runs.most_at_once(task.spec) for task in tasks), default=0)
             self._lead_ms = _LEAD_MS + _LEAD_MS_PER_COPY * copies
             through += self._lead_ms + _SLACK_MS
-        for name in sorted(first_due, key=lambda name: (name in not_admitted, first_due[name])):
-            if (due := first_due[name]) > through:
+        queues = [(name in not_admitted, due, name, False) for name, due in first_due.items()]
+        if self._on and tx.pipelines_version:
+            found.next_due = now + self._lead_ms + 1000 * backfills.advance(tx)
+            queues += [
+                (name in not_admitted, min(slot, now), name, True)
+                for key, name, slot in steps.first_slots(tx.db)
+                if (task := self._tasks.get(name)) is not None and task.key == key
+            ]
+        for _, due, name, of_steps in sorted(queues):
+            if due > through:
                 found.next_due = min(found.next_due, due)
             elif (task := self._tasks.get(name)) is None or not task.key:
                 continue
             elif pause := pause_of(self._writer.pauses, name, now):
                 found.next_due = min(found.next_due, (pause.until or inf) + self._lead_ms)
             elif room := self._runs.room(task.spec, not_admitted):
-                runs, due = entry_claims.claim(tx, task, room, now, through, self._outages_of(task))
+                runs, due = (
+                    steps.claim(tx, task, room)
+                    if of_steps
+                    else entry_claims.claim(tx, task, room, now, through, self._outages_of(task))
+                )
                 found.claimed.append((task, runs))
                 not_admitted[name] = not_admitted.get(name, 0) + len(runs)
                 found.next_due = min(found.next_due, due or inf)
@@ -191,7 +203,7 @@ class EntryClaimer:
             self.unknown_tasks = found.unknown_tasks
         self._without_room = found.without_room
         if self._again:
-            self._poll()
+            self.poll()
         else:
             self._plan(min(self._next_due, found.next_due))
             self._check_room()
@@ -221,7 +233,7 @@ class EntryClaimer:
             return
         not_admitted = self._runs.not_admitted()
         if any(self._runs.room(task.spec, not_admitted) for task in tasks):
-            self._poll()
+            self.poll()
         else:
             self._executor.admission.on_next_room = self._check_room
             self._room_timer = self._clock.call_later(_RECHECK_ROOM_SECONDS, self._check_room)

@@ -135,7 +135,7 @@ class Executor:
         if (run := self.find(id)) is not None:
             self.cancel(run, reason)
         else:
-            self._writer.submit(lambda tx: controls.request_kill(tx.db, id, reason))
+            self._writer.submit(lambda tx: controls.kill(tx, id, reason))
 
     def interrupt(self, run: Run, reason: str) -> None:
         """Cancel a run that nobody wants ended: it goes on later if it can, and else has failed."""

@@ -4,8 +4,9 @@ from collections.abc import Callable
 from functools import partial
 
 from nexrun.ledger import locks
+from nexrun.ledger.models import BEHIND_BACKFILL
 from nexrun.scheduler.run import Coroutine, Run, RunReleased, wait
-from nexrun.scheduler.writer import UNREACHABLE, LedgerWriter
+from nexrun.scheduler.writer import UNREACHABLE, Holder, LedgerWriter
 from nexrun.system.hostlocks import HostLocks
 from nexrun.timers.clock import Clock
 
@@ -29,14 +30,14 @@ class Locks:
         self._wake = wake
         self._queues: dict[str, dict[Run, None]] = {}
 
-    def take(self, run: Run, name: str, timeout: float = 0) -> Coroutine[int | None]:
-        """Returns None if the run has the lock; otherwise the id of the run that does, or 0.
+    def take(self, run: Run, name: str, timeout: float = 0) -> Coroutine[Holder | None]:
+        """Returns None if the run has the lock; otherwise the run that does.
 
         Only the first in the queue tries, and any run that has started elsewhere: the ledger may
         still have the lock in its name, and then those before it wait for it.
         """
         overtaking = name in self._queues and name not in self.held and not run.started
-        holder = 0 if overtaking else (yield from self._try(run, name))
+        holder = Holder() if overtaking else (yield from self._try(run, name))
         if holder is None or not timeout:
             return holder
         queue = self._queues.setdefault(name, {})
@@ -46,7 +47,7 @@ class Locks:
             while holder is not None and (left := deadline - self._clock.monotonic()) > 1e-6:
                 polls = run.started or (next(iter(queue)) is run and name not in self.held)
                 seconds = min(left, _POLL_SECONDS) if polls else left
-                yield from wait(run, _describe(name, holder), seconds)
+                yield from wait(run, _describe(run, name, holder), seconds)
                 if run.started or next(iter(queue)) is run:
                     holder = yield from self._try(run, name)
         finally:
@@ -70,18 +71,18 @@ class Locks:
             self._drop(run, name)
             self._wake_first(name)
 
-    def _try(self, run: Run, name: str) -> Coroutine[int | None]:
+    def _try(self, run: Run, name: str) -> Coroutine[Holder | None]:
         if (other := self.held.get(name)) is not None:
-            return other.id
+            return Holder(other.id, bool(other.backfill))
         if self._host is not None and not self._host.take(name, max(run.id, 0)):
-            return self._host.holder(name, near=run.id) or 0
+            return Holder(self._host.holder(name, near=run.id) or 0)
         self.held[name] = run
         run.locks += (name,)
         if self._writer.is_local(run.task) and self._writer.me.role == "serve":
             return None  # a daemon has adopted every run whose locks are stored
-        answers: list[int | None] = []
+        answers: list[Holder | None] = []
 
-        def on_answer(holder: int | None) -> None:
+        def on_answer(holder: Holder | None) -> None:
             answers.append(holder)
             self._wake(run)
 
@@ -90,7 +91,7 @@ class Locks:
             yield from wait(run, None, until=0)
         if answers[0] is None:
             raise RunReleased(UNREACHABLE)
-        if answers[0] == run.id:
+        if answers[0].id == run.id:
             return None
         self._drop(run, name)
         if next(iter(self._queues.get(name, [run]))) is not run:
@@ -108,7 +109,8 @@ class Locks:
             self._wake(next(iter(queue)))
 
 
-def _describe(lock: str, holder: int) -> str:
+def _describe(run: Run, lock: str, holder: Holder) -> str:
+    if holder.of_backfill and not run.backfill:
+        return BEHIND_BACKFILL
     kind, _, name = lock.partition(" ")
-    other = f"run {holder}" if holder > 0 else "another run"
-    return f"for the lock {name!r}, behind {other}" if kind == "lock" else f"for {other} to end"
+    return f"for the lock {name!r}, behind {holder}" if kind == "lock" else f"for {holder} to end"

@@ -6,9 +6,9 @@ from functools import partial
 
 from nexrun.config import Limits, environment
 from nexrun.errors import NexrunError
-from nexrun.ledger import definitions, nodes, registration
+from nexrun.ledger import definitions, ended_tasks, nodes, registration
 from nexrun.ledger.batch import WriteRequest, WriteResult
-from nexrun.ledger.models import MANUAL, NO_DAEMON, SCHEDULED, MissReason, TaskState
+from nexrun.ledger.models import MANUAL, NO_DAEMON, SCHEDULED, EntryRef, MissReason, TaskState
 from nexrun.ledger.transaction import WriteTransaction
 from nexrun.protocol import messages
 from nexrun.scheduler.claimer import BUSY, Claimer
@@ -28,7 +28,7 @@ from nexrun.system.hostlocks import HostLocks
 from nexrun.system.logs import log
 from nexrun.tasks.spec import TaskSpec
 from nexrun.timers.clock import Clock, Waiter
-from nexrun.triggers.trigger import AtStart
+from nexrun.triggers.trigger import AtStart, Follows
 
 _JUMP = MissReason("the clock jumped forward, or the machine was suspended")
 _OUTAGE = MissReason("the ledger could not be reached")
@@ -136,6 +136,8 @@ class Scheduler:
             self._unscheduled.add((name, task.scope))
             self.writer.submit(self._unregister_in_txn, self._unscheduled.difference_update)
         self.remove(name)
+        if task is not None and isinstance(task.spec.trigger, Follows):
+            self._withdraw_tasks()
 
     def remove(self, name: str) -> None:
         self.specs.pop(name, None)
@@ -143,12 +145,20 @@ class Scheduler:
             self.claimer.remove(task)
             self.executor.isolated.forget(name)
 
-    def run_manually(self, run: Run) -> None:
-        """Start a run that uses up no slot, and return once it has its id."""
+    def run_manually(self, run: Run, step: EntryRef | None = None) -> None:
+        """Start a run that uses up no slot, and return once it has its id.
+
+        With `step`, it counts for its slot in a pipeline.
+        """
         run.source, waiter = Source.MANUAL, Waiter(self.clock)
-        self.claimer.start_now(run, MANUAL, waiter.wake)
+        if step is not None and step.key is not None:
+            run.entry = step
+            self.executor.entry_runs.add(run.spec.name, [run])
+        self.claimer.start_now(run, MANUAL, waiter.wake, step)
         waiter.wait()
         if not run.id:
+            if run.entry is not None:
+                self.executor.entry_runs.remove(run)
             raise NexrunError(f"the run was not started, since {self.writer.error}")
 
     def receive(self, worker: WorkerHandle, message: messages.ToScheduler) -> None:
@@ -212,6 +222,8 @@ class Scheduler:
             self.membership.poll()
         if result.has_alerts:
             self.on_alerts_stored()
+        if result.has_new_steps:
+            self.entries.poll()
         if result.pauses is not None:
             self.entries.on_pauses_changed()
         if result.pauses and self.dispatcher.current is not None:  # they are admitted anew
@@ -257,14 +269,17 @@ class Scheduler:
 
     def _withdraw_tasks(self) -> None:
         """Tell the ledger which tasks this host no longer has."""
-        if self.scheduling and self.writer.db.shared:
+        if self.scheduling:
             kept = {(name, task.scope) for name, task in self.tasks.items()}
             self.writer.submit(partial(self._keep_only_in_txn, kept))
         if self._unscheduled:
             self.writer.submit(self._unregister_in_txn, self._unscheduled.difference_update)
 
     def _keep_only_in_txn(self, kept: set[tuple[str, str]], tx: WriteTransaction) -> None:
-        definitions.keep_only(tx, kept | {(task.spec.name, task.scope) for task in tx.new_keys})
+        kept.update([(task.spec.name, task.scope) for task in tx.new_keys])
+        if tx.db.shared:
+            definitions.keep_only(tx, kept)
+        ended_tasks.keep_only(tx, kept)
 
     def _unregister_in_txn(self, tx: WriteTransaction) -> list[tuple[str, str]]:
         names = list(self._unscheduled)
@@ -330,6 +345,6 @@ def _same_slots(old: TaskSpec, new: TaskSpec) -> bool:
         policy = spec.policy
         stored = policy.keep_runs, policy.keep_days, policy.retries_after_cut
         others = policy.on_every_server, policy.expect_success, spec.starts_in_worker
-        return spec.fingerprint, spec.zone, stored, others
+        return spec.trigger, spec.fingerprint, spec.zone, stored, others
 
     return registered(old) == registered(new) and not isinstance(new.trigger, AtStart)

@@ -65,7 +65,7 @@ class WorkerHandle:
         self._clock = clock
         self._free_tickets: list[int] = []
         self._unsent: dict[float, list[tuple[int, str, int, int]]] = {}
-        self._unsent_entries: dict[int, tuple[str, str, str]] = {}
+        self._unsent_entries: dict[int, tuple[str | None, str, str]] = {}
         self._steps_due = self._steps_reached = 0
         self._due_since: deque[tuple[int, float]] = deque()  # `_steps_due`, and when it got there
         self._last_request = 0

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from math import inf
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from nexrun.ledger.batch import WriteRequest, WriteResult, write
 from nexrun.ledger.database import Database, LedgerError, LedgerFormatError
@@ -18,6 +18,7 @@ from nexrun.scheduler.io_thread import OnDone
 from nexrun.scheduler.open_ledger import OpenLedger
 from nexrun.system.logs import log
 from nexrun.timers.clock import Clock, Waiter
+from nexrun.triggers.trigger import Follows
 
 T = TypeVar("T")
 
@@ -35,6 +36,16 @@ class Listener(Protocol):
     def on_written(self, request: WriteRequest, result: WriteResult, began: float) -> None: ...
     def on_offline(self, error: Exception) -> None: ...
     def on_online(self) -> None: ...
+
+
+class Holder(NamedTuple):
+    """The run that has a lock. Its id is 0 if that is not known."""
+
+    id: int = 0
+    of_backfill: bool = False
+
+    def __str__(self) -> str:
+        return f"run {self.id}" if self.id > 0 else "another run"
 
 
 @dataclass
@@ -71,6 +82,8 @@ class LedgerWriter:
         """The digests of the alert URLs."""
         self.releasing: set[int] = set()
         """Runs that have left this node, though the ledger has yet to hear of it."""
+        self.followed: set[str] = set()
+        """The tasks that have had a follower here."""
         self._clock = clock
         self._ledger = ledger
         self._listener = listener
@@ -87,6 +100,8 @@ class LedgerWriter:
     def register(self, tasks: Sequence[TaskState], on_done: Callable[[], object]) -> None:
         """Calls `on_done` when the tasks have their cursors, or the ledger is offline."""
         self._next.request.register += tasks
+        for trigger in [t.spec.trigger for t in tasks if type(t.spec.trigger) is Follows]:
+            self.followed.update(trigger.names)
         self._after_next(lambda _: on_done())
 
     def claim(self, pending: PendingClaim) -> None:
@@ -130,23 +145,30 @@ class LedgerWriter:
             return
         self._next.request.progress.pop(record, None)
         self._next.request.results.append(record)
-        # Others may be waiting for its lock; or a crash now would get it run again.
-        if record.holds_fleet_lock or record.has_waited or record.task.spec.policy.retry:
+        # Others may be waiting for it or its lock; or a crash now would get it run again.
+        spec = record.task.spec
+        awaited = record.holds_fleet_lock or spec.name in self.followed or record.backfill
+        if awaited or record.has_waited or spec.policy.retry:
             self._flush_within(0)
         elif self._flush_at == inf:
             self._flush_within(_GATHER_SECONDS)
 
     def take_lock(
-        self, name: str, record: RunRecord, on_done: Callable[[int | None], object]
+        self, name: str, record: RunRecord, on_done: Callable[[Holder | None], object]
     ) -> None:
-        """Ask for a fleet-wide lock. `on_done` gets its holder's id, or None if that is unknown."""
+        """Ask for a fleet-wide lock. `on_done` gets its holder, or None if that is unknown."""
         if_free = None if self.db.shared else record.id
+
+        def on_written(result: WriteResult | None) -> None:
+            if result is None or (id := result.lock_holders.get(name, if_free)) is None:
+                on_done(None)
+            else:
+                on_done(Holder(id, id in result.backfill_runs))
+
         if self.error is None:
             record.holds_fleet_lock = True
             self._next.request.locks.append((name, record.id))
-        self._after_next(
-            lambda result: on_done(result.lock_holders.get(name, if_free) if result else None)
-        )
+        self._after_next(on_written)
 
     def submit(
         self, query: Callable[[WriteTransaction], T], on_done: Callable[[T], object] | None = None

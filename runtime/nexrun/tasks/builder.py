@@ -7,7 +7,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime, tzinfo
 from functools import lru_cache
-from itertools import islice
 from typing import TYPE_CHECKING, Any, Self
 from zlib import crc32
 
@@ -16,13 +15,13 @@ from nexrun.tasks.frequencies import ON_DEMAND
 from nexrun.tasks.naming import name_of_callable, name_of_text, parse_name
 from nexrun.tasks.options import TaskOptions
 from nexrun.tasks.signatures import check_callable, partial_signature_error, signature_error
-from nexrun.tasks.task import Hooks, Lock, Policy, SourceLocation, Task, raise_all
+from nexrun.tasks.task import Hooks, Lock, Policy, SourceLocation, Task, next_slots, raise_all
 from nexrun.tasks.usage_errors import explain, explain_wrong_arguments, nearest_method, place_of
 from nexrun.tasks.work import Call, Command, Job, Shell, Work
 from nexrun.text import join_words, quoted
 from nexrun.triggers.timing import Timing, resolve
 from nexrun.triggers.trigger import AtStart
-from nexrun.triggers.zones import END, machine_zone, to_datetime, to_instant
+from nexrun.triggers.zones import machine_zone, to_datetime, to_instant
 
 Path = str | os.PathLike[str]
 # A function and its arguments: most tasks never need their default name, and a closure is large.
@@ -61,8 +60,8 @@ class TaskBuilder(TaskOptions):
     def upcoming(self, after: datetime, count: int = 1) -> list[datetime]:
         """The next slots strictly after `after`, in the task's zone."""
         task = self._build()
-        slots = task.trigger.slots(to_instant(after, task.zone), END)
-        return [to_datetime(slot, task.zone) for slot in islice(slots, count)]
+        slots = next_slots(task, to_instant(after, task.zone), count)
+        return [to_datetime(slot, task.zone) for slot in slots]
 
     def _default_name(self) -> str:
         return self._naming[0](*self._naming[1:])
@@ -134,6 +133,7 @@ class TaskBuilder(TaskOptions):
             options.pop("starting", None),
             options.pop("until", None),
             _offset(name, spread) if spread else 0,
+            options.pop("business_days", None),
         )
 
     if not TYPE_CHECKING:

@@ -31,7 +31,7 @@ def next_changes(tasks: Iterable[Task], now: int) -> list[Change]:
             way = "forward" if after > before else "back"
             when = f"{moment_text(before, UTC)}, to {clock_text(after % DAY)}"
             text = f"In {zone} the clocks go {way} on {when}"
-            effects = {task.name: e for task in members if (e := _effect(task.trigger, change))}
+            effects = {t.name: e for t in members if (e := _effect(t.trigger.effective, change))}
             changes.append(Change(str(zone), iso(change.start, zone), text, effects))
     return changes
 

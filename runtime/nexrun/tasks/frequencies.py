@@ -7,8 +7,9 @@ from itertools import islice
 from typing import Self
 
 from nexrun.tasks.builder_base import BuilderBase
+from nexrun.tasks.naming import parse_name
 from nexrun.tasks.usage_errors import explain_wrong_arguments
-from nexrun.text import join_words
+from nexrun.text import join_words, quoted
 from nexrun.triggers.cron import DATE, HOUR, MINUTE, MONTH, WEEKDAY, expand, parse_cron, times_of
 from nexrun.triggers.days import (
     ALL_MONTHS,
@@ -23,7 +24,7 @@ from nexrun.triggers.days import (
 from nexrun.triggers.durations import Duration, duration_in_words, parse_duration
 from nexrun.triggers.times import Moment, Time, parse_moment, parse_time
 from nexrun.triggers.timing import Frequency
-from nexrun.triggers.trigger import AtStart, OnDemand
+from nexrun.triggers.trigger import AtStart, Follows, OnDemand
 
 Day = int | str
 ON_DEMAND = Frequency("on_demand", "On demand", untimed=OnDemand())
@@ -168,12 +169,16 @@ class FrequencyOptions(BuilderBase):
             lambda: Frequency("at_start", "When the daemon starts", untimed=AtStart())
         )
 
+    def follows(self, task: str | Iterable[str], *more: str) -> Self:
+        """Once for each slot for which all these tasks have succeeded, and with that slot."""
+        return self._when(_follows, task, *more)
+
     def on_demand(self) -> Self:
         """No slots of its own: it runs for the entries that a `Client` stores, or by hand."""
         return self._when(lambda: ON_DEMAND)
 
 
-def flatten(values: Iterable[object]) -> list[object]:
+def flatten(values: Iterable[object], may_be_empty: bool = False) -> list[object]:
     """Let `f(a, b)` and `f([a, b])` mean the same."""
     flat: list[object] = []
     for value in values:
@@ -183,7 +188,7 @@ def flatten(values: Iterable[object]) -> list[object]:
             flat.append(value)
     if len(flat) > _MAX_VALUES:
         raise ValueError(f"a list may hold at most {_MAX_VALUES:,} values; shorten it")
-    if not flat:
+    if not flat and not may_be_empty:
         raise ValueError("an empty list chooses nothing; give at least one value")
     return flat
 
@@ -192,6 +197,14 @@ def parse_weekdays(*days: object) -> tuple[int, ...]:
     # calendar.MONDAY is 0, which is cron's Sunday, so an enum goes by its name.
     texts = (day.name if isinstance(day, Enum) else str(day) for day in flatten(days))
     return tuple(sorted(set().union(*(expand(WEEKDAY, text) for text in texts))))
+
+
+def _follows(*given: object) -> Frequency:
+    for name in (names := flatten(given)):
+        if not isinstance(name, str):
+            raise ValueError(f"follows() takes the names of tasks, as text, not {quoted(name)}")
+    parents = tuple(sorted(set(map(parse_name, names))))
+    return Frequency("follows", f"After {join_words(parents)}", untimed=Follows(parents))
 
 
 def _every(duration: object) -> Frequency:

@@ -1,16 +1,18 @@
 """The options that narrow a frequency or say how a task runs, shared by tasks and groups."""
 
 from collections.abc import Callable, Iterable
-from datetime import tzinfo
+from datetime import date, tzinfo
 from typing import Self, get_args
 from urllib.parse import urlsplit
 
+from nexrun.tasks.calendars import parse_business_days
 from nexrun.tasks.frequencies import Day, FrequencyOptions, flatten, parse_weekdays
 from nexrun.tasks.naming import parse_name
 from nexrun.tasks.signatures import check_callable, signature_error
 from nexrun.tasks.task import Filter, Hook, Lock, Overlap, Retry, type_name
 from nexrun.tasks.usage_errors import explain_wrong_arguments
 from nexrun.text import did_you_mean, join_words, quoted
+from nexrun.triggers.business_days import Roll
 from nexrun.triggers.durations import Duration, parse_duration, parse_timeout
 from nexrun.triggers.times import Moment, Time, parse_moment, parse_time
 from nexrun.triggers.zones import parse_zone
@@ -57,6 +59,19 @@ class TaskOptions(FrequencyOptions):
 
     def sundays(self) -> Self:
         return self.days(0)
+
+    def business_days(
+        self,
+        calendar: str | None = None,
+        *,
+        closed: Iterable[str | date] | str | date = (),
+        roll: Roll | None = None,
+    ) -> Self:
+        """Only on the working days of a country, a subdivision or a market; else Monday to Friday.
+
+        With `roll`, a slot on another day moves to the next or the previous working day.
+        """
+        return self._set("business_days", parse_business_days, calendar, closed, roll)
 
     def between(self, start: Time, end: Time) -> Self:
         """Only slots from `start` through `end`, which may lie across midnight."""

@@ -3,12 +3,14 @@
 import random
 from collections.abc import Callable
 from datetime import tzinfo
+from itertools import islice
 from typing import Literal, NamedTuple
 
 from nexrun.errors import ScheduleError
 from nexrun.tasks.work import Work
-from nexrun.triggers.timing import Timing
+from nexrun.triggers.timing import Timing, beyond_calendar
 from nexrun.triggers.trigger import Trigger
+from nexrun.triggers.zones import END
 
 Overlap = Literal["skip", "queue", "replace"]
 _MAX_ERRORS = 200
@@ -121,6 +123,18 @@ class Task(NamedTuple):
 
     def error(self, problem: object) -> ScheduleError:
         return self.origin.error(self.name, problem)
+
+
+def next_slots(task: Task, after: int, count: int) -> list[int]:
+    """Raises if its calendar does not reach that far."""
+    slots = list(islice(task.trigger.effective.slots(after, END), count))
+    require_calendar(task, after + 1, max(slots, default=after) if len(slots) == count else END)
+    return slots
+
+
+def require_calendar(task: Task, first: int, last: int) -> None:
+    if problem := beyond_calendar(task.trigger.effective, first, last):
+        raise task.error(problem)
 
 
 def type_name(kind: type) -> str:

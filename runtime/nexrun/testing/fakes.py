@@ -180,6 +180,8 @@ class SimulatedWriter(LedgerWriter):
     def finish(self, record: RunRecord) -> None:
         self._next.request.progress.pop(record, None)
         self._next.request.results.append(record)
+        if record.task.spec.name in self.followed:
+            self._flush_within(0)
 
     def save_progress(self, record: RunRecord) -> None:
         self._next.request.progress[record] = record.progress()

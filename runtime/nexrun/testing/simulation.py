@@ -23,7 +23,7 @@ from nexrun.registry import Registry
 from nexrun.scheduler.io_thread import InlineThread
 from nexrun.scheduler.open_ledger import OpenLedger
 from nexrun.scheduler.scheduler import Scheduler
-from nexrun.tasks.task import Task
+from nexrun.tasks.task import Task, require_calendar
 from nexrun.testing.fakes import Fake, SimulatedWriter, VirtualTimers
 from nexrun.testing.hybrid_clock import HybridClock
 from nexrun.testing.joined import JoinedWorker
@@ -86,7 +86,11 @@ class Simulation:
     def advance(self, duration: Duration) -> None:
         """Let time pass. A slot at the very end is included."""
         self.scheduler.clock_monitor.check()
-        self.clock.advance(parse_duration(duration) if duration else 0)
+        seconds, now = parse_duration(duration) if duration else 0, int(self.clock.wall())
+        for task in self._app.tasks.values():
+            if task.timing.business is not None:
+                require_calendar(task, now + 1, now + round(seconds * 1000))
+        self.clock.advance(seconds)
 
     def downtime(self, duration: Duration) -> None:
         """The daemon dies now, and starts again after `duration`."""
@@ -195,7 +199,7 @@ def simulate(
     """Run `app` from `start`, in its zone. Only with `execute` do its jobs and hooks run."""
     if app.sink is not None:
         raise NexrunError("an app that is running cannot be simulated")
-    app.check_commands(app.tasks.values())
+    app.finish_loading()
     zone = app.timezone or machine_zone()
     instant = int(time.time() * 1000) if start is None else first_instant(parse_moment(start), zone)
     simulation = Simulation(app, instant, execute)

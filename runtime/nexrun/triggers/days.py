@@ -1,11 +1,13 @@
 """Which days a schedule covers. croniter searches the calendar, and sees only plain dates."""
 
 from collections.abc import Iterable
-from datetime import datetime, timedelta
-from functools import lru_cache
+from dataclasses import dataclass
+from datetime import date, datetime, timedelta
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 from nexrun.text import join_words
+from nexrun.triggers.business_days import BusinessRule
 
 WEEKDAYS = ("Sunday", "Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday")
 MONTHS = (
@@ -35,6 +37,20 @@ Days = tuple[DayRule, ...]
 EVERY_DAY: Days = (DayRule(),)
 
 
+@dataclass(frozen=True, slots=True)
+class BusinessDays:
+    days: Days
+    rule: BusinessRule
+
+
+def day_number(day: date) -> int:
+    return day.toordinal() - _FIRST_DAY.toordinal()
+
+
+def date_of(day: int) -> date:
+    return _FIRST_DAY.date() + timedelta(days=day)
+
+
 def on_dates(dates: Iterable[int], months: tuple[int, ...] = ALL_MONTHS) -> Days:
     """These dates of the month; in a month too short for one, its last day."""
     wanted = tuple(sorted(set(dates)))
@@ -55,8 +71,10 @@ def exists(month: int, date: int) -> bool:
     return date <= _MONTH_LENGTHS[month - 1]
 
 
-def next_day(days: Days, day: int) -> int | None:
+def next_day(days: Days | BusinessDays, day: int) -> int | None:
     """The first matching day from `day` on. Days count from 1 January 1970."""
+    if isinstance(days, BusinessDays):
+        return days.rule.next_day(partial(next_day, days.days), day)
     if days == EVERY_DAY:
         return day
     found = [match for rule in days if (match := _next_match(rule, day)) is not None]

@@ -3,7 +3,7 @@
 import re
 from functools import lru_cache
 
-from nexrun.text import join_words
+from nexrun.text import join_words, plural
 from nexrun.triggers.cron import HOUR, MINUTE, WEEKDAY, Field, expand
 from nexrun.triggers.days import EVERY_DAY, weekday_names
 from nexrun.triggers.durations import format_duration
@@ -33,6 +33,12 @@ def describe(timing: Timing) -> str:
     if weekdays:
         named = {(1, 2, 3, 4, 5): "weekdays", (0, 6): "weekends"}
         parts.append(f"on {named.get(weekdays) or weekday_names(weekdays)}")
+    if (rule := timing.business) is not None:
+        days = {None: "on business days", "forward": "or the next business day"}
+        notes = [rule.calendar.name] if rule.calendar.name else []
+        notes += [plural(len(rule.closed), "closed day")] if rule.closed else []
+        within = f" ({', '.join(notes)})" if notes else ""
+        parts.append(days.get(rule.roll, "or the business day before") + within)
     for label, windows in (("between", timing.between), ("not between", timing.unless_between)):
         parts += [f"{label} {clock_text(a)} and {clock_text(b)}" for a, b in windows]
     for label, moment in (("from", timing.starting), ("until", timing.until)):

@@ -6,11 +6,13 @@ from functools import lru_cache
 from hashlib import blake2b
 from typing import Any
 
-from nexrun.triggers.days import DayRule
+from nexrun.triggers.business_days import BusinessRule, WorkingDays
+from nexrun.triggers.days import BusinessDays, DayRule
 from nexrun.triggers.trigger import (
     AtStart,
     Bounded,
     Calendar,
+    Follows,
     Interval,
     LocalInterval,
     Once,
@@ -25,11 +27,15 @@ _STORED_AS: dict[type, tuple[str, tuple[str, ...]]] = {
     Once: ("Once", ("slot",)),
     AtStart: ("AtStart", ("boot",)),
     OnDemand: ("OnDemand", ()),
+    Follows: ("Follows", ("names", "shifts")),
     Interval: ("Interval", ("period",)),
     Calendar: ("Calendar", ("zone", "days", "fixed", "times")),
     LocalInterval: ("LocalInterval", ("zone", "days", "fixed", "interval", "windows")),
     Bounded: ("Bounded", ("inner", "shift", "first", "last")),
     DayRule: ("DayRule", ("months", "dates", "weekdays", "week")),
+    BusinessDays: ("BusinessDays", ("days", "rule")),
+    BusinessRule: ("BusinessRule", ("calendar", "closed", "roll")),
+    WorkingDays: ("WorkingDays", ("name",)),  # so that new holidays are no new schedule
 }
 
 
@@ -43,9 +49,14 @@ def to_json(trigger: Trigger) -> str:
 
 
 @lru_cache(maxsize=256)
-def from_json(text: str, expected_fingerprint: str) -> Trigger | None:
-    """None if it does not come back the same, as with a zone that has no name."""
-    trigger: Trigger = _rebuilt(json.loads(text))
+def from_json(
+    text: str, expected_fingerprint: str, calendar: WorkingDays | None = None
+) -> Trigger | None:
+    """None if it does not come back the same, as with a zone that has no name.
+
+    Only a calendar's name is stored. Unless it is that of `calendar`, it has no holidays.
+    """
+    trigger: Trigger = _rebuilt(json.loads(text), calendar)
     return trigger if fingerprint(trigger) == expected_fingerprint else None
 
 
@@ -57,17 +68,21 @@ def _plain(value: object) -> object:
         return {"zone": str(value)}
     if type(value) is tuple and value and type(value[0]) is DayRule:
         return list(map(_plain, value))
-    return value
+    return {"set": sorted(value)} if isinstance(value, frozenset) else value
 
 
-def _rebuilt(value: Any) -> Any:
+def _rebuilt(value: Any, calendar: WorkingDays | None) -> Any:
     if isinstance(value, dict):
         [(name, content)] = value.items()
         if name == "zone":
             return stored_zone(content)
+        if name == "set":
+            return frozenset(content)
         kind = next(kind for kind, (stored, _) in _STORED_AS.items() if stored == name)
-        return kind(*map(_rebuilt, content))
-    return tuple(map(_rebuilt, value)) if isinstance(value, list) else value
+        if calendar is not None and kind is WorkingDays and content == [calendar.name]:
+            return calendar
+        return kind(*_rebuilt(content, calendar))
+    return tuple(_rebuilt(one, calendar) for one in value) if isinstance(value, list) else value
 
 
 def _text(value: object) -> str:
@@ -76,4 +91,4 @@ def _text(value: object) -> str:
         return f"{name}({', '.join(f'{field}={_text(getattr(value, field))}' for field in fields)})"
     if type(value) is tuple and value and type(value[0]) is DayRule:
         return f"({', '.join(map(_text, value))}{',' * (len(value) == 1)})"
-    return repr(value)
+    return repr(sorted(value) if isinstance(value, frozenset) else value)

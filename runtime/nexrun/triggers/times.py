@@ -84,8 +84,13 @@ def last_instant(moment: date, zone: tzinfo) -> int:
     return first_instant(moment + timedelta(days=1), zone) - 1
 
 
-def parse_relative(text: str, zone: tzinfo, now: int, *, past: bool) -> int:
-    """A moment on the command line: also "now", a time of day, or a duration from now."""
+def parse_relative(
+    text: str, zone: tzinfo, now: int, *, past: bool, end_of_day: bool = False
+) -> int:
+    """A moment on the command line: also "now", a time of day, or a duration from now.
+
+    A plain date means the start of that day, unless `end_of_day` is set.
+    """
     word = " ".join(text.lower().split())
     today = to_datetime(now, zone).date()
     named, _, rest = word.partition(" ")
@@ -102,7 +107,7 @@ def parse_relative(text: str, zone: tzinfo, now: int, *, past: bool) -> int:
     elif re.fullmatch(r"[\d.]+ ?[a-z][a-z\d ]*", word):
         back = past or word.endswith(" ago")
         return now + round(parse_duration(word.removesuffix(" ago")) * (-1000 if back else 1000))
-    return first_instant(parse_moment(text), zone)
+    return (last_instant if end_of_day else first_instant)(parse_moment(text), zone)
 
 
 def clock_text(ms: int) -> str:

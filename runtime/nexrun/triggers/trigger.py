@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import tzinfo
 
-from nexrun.triggers.days import Days, next_day
+from nexrun.triggers.days import BusinessDays, Days, next_day
 from nexrun.triggers.zones import DAY, END, offset_period_at
 
 Windows = tuple[tuple[int, int], ...]
@@ -26,6 +26,11 @@ class Trigger(ABC):
     @abstractmethod
     def count(self, after: int, through: int) -> int:
         """How many slots lie in (after, through], without visiting each."""
+
+    @property
+    def effective(self) -> "Trigger":
+        """The trigger whose slots the task's runs have."""
+        return self
 
     def slots(self, after: int, through: float = float("inf")) -> Iterator[int]:
         slot = self.after(after)
@@ -84,6 +89,20 @@ class OnDemand(Untimed):
 
 
 @dataclass(frozen=True, slots=True)
+class Follows(Untimed):
+    """The task runs when those others have succeeded. `tasks/pipelines.py` fills in the rest."""
+
+    names: tuple[str, ...]
+    shifts: tuple[int, ...] = ()
+    """By how much `spread` has moved the slots of each. The task's own move by the most."""
+    root: Trigger = OnDemand()
+
+    @property
+    def effective(self) -> Trigger:
+        return self.root
+
+
+@dataclass(frozen=True, slots=True)
 class Interval(Trigger):
     """Whole multiples of `period` since the epoch."""
 
@@ -101,7 +120,7 @@ class _Local(Trigger):
     """Slots chosen by their wall time. Within one offset period, that is plain arithmetic."""
 
     zone: tzinfo
-    days: Days
+    days: Days | BusinessDays
     fixed: bool
 
     @abstractmethod

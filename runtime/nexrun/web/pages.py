@@ -8,7 +8,7 @@ from jinja2 import Environment, StrictUndefined
 
 from nexrun.errors import NexrunError
 from nexrun.ledger.database import LedgerError
-from nexrun.ledger.models import EVERY_TASK, FAILURES, MANUAL, pause_of
+from nexrun.ledger.models import EVERY_TASK, FAILURES, MANUAL, STEP, pause_of
 from nexrun.operations import timeline
 from nexrun.operations.dashboard import Dashboard
 from nexrun.text import redact
@@ -26,7 +26,8 @@ class Pages:
         jinja.finalize, jinja.undefined = filters.as_text, StrictUndefined
         jinja.filters.update(filters.FILTERS)
         jinja.globals.update(link=filters.link, here=filters.here, version=__version__)
-        jinja.globals.update(MANUAL=MANUAL, MAX_RUNS=params.MAX_RUNS, BAD_OUTCOMES=_BAD_OUTCOMES)
+        jinja.globals.update(MANUAL=MANUAL, STEP=STEP)
+        jinja.globals.update(MAX_RUNS=params.MAX_RUNS, BAD_OUTCOMES=_BAD_OUTCOMES)
         jinja.auto_reload = False
         # Compiled now, since that would hold the loop later.
         self._templates = {name: jinja.get_template(name) for name in jinja.list_templates()}

@@ -129,7 +129,7 @@ class EmbeddedApp:
         app.state = StateFolder(state_dir) if state_dir else app.state or ambient_folder()
         url = ledger or os.environ.get("NEXRUN_LEDGER", "").strip()
         log.level = setting("log_level", None, parse_level, LEVELS["info"])
-        app.check_commands(app.tasks.values())
+        app.finish_loading()
         self._app, self._pid = app, os.getpid()
         self._request = Embed(
             "serve", None, str(app.state), url, settings_of(app), log.settings, True

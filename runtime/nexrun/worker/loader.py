@@ -88,7 +88,7 @@ def load_plain(
 
     if crontabs:
         app.schedule(add_crontabs)
-    app.check_commands(app.tasks.values())
+    app.finish_loading()
     if not to_serve:
         timers.clear_all()
         timers.registry.thaw()
