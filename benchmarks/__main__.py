@@ -3,7 +3,7 @@ import sys
 
 USUAL = (
     *("timers", "peers", "deadlines", "held", "isolated", "failures", "everyday"),
-    *("overload", "reloads", "history", "fleet", "entries", "million_entries"),
+    *("overload", "reloads", "history", "fleet", "entries", "million_entries", "pipelines"),
 )
 LONG = ("soak", "crashes", "chaos", "entry_crashes")
 

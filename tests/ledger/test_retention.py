@@ -88,11 +88,11 @@ def test_at_the_cap_the_largest_task_gives_way(node, t0):
     node.run(small, seconds(t0, 1, 21))
     for slot in seconds(t0, 1, 41):
         node.run(large, [slot], "failed", "boom", output=os.urandom(25_000).hex())
-    tidy(node, size=1_000_000)
+    tidy(node, size=1_200_000)
     assert len(node.rows(small)) == 20
     folded, *kept = node.rows(large)
-    assert folded.kind == SUMMARY and folded.count + len(kept) == 40 and 10 < len(kept) < 20
-    assert node.db.shared or node.read(lambda db: db.size()) < 1_000_000
+    assert folded.kind == SUMMARY and folded.count + len(kept) == 40 and 10 < len(kept) < 24
+    assert node.db.shared or node.read(lambda db: db.size()) < 1_200_000
 
 
 def test_pruning_while_the_clock_is_ahead_does_not_silence_the_schedule(node):

@@ -301,10 +301,10 @@ def test_a_commands_arguments_are_checked_at_load(line, message):
         pytest.fail("checking runs nothing")
 
     if message is None:
-        app.check_commands(app.tasks.values())
+        app.finish_loading()
     else:
         with pytest.raises(ScheduleError) as refusal:
-            app.check_commands(app.tasks.values())
+            app.finish_loading()
         assert message in str(refusal.value)
 
 

@@ -17,6 +17,7 @@ from nexrun.ledger.transaction import WriteTransaction
 from nexrun.triggers.zones import DAY
 
 _MAX_SLOTS_A_WRITE = 50
+_POLL_SECONDS = 1.0  # for what announces no end, such as a live run of the same slot
 _KEEP_MS = 30 * DAY
 
 _READ = """
@@ -104,10 +105,10 @@ def create(
     return id
 
 
-def advance(tx: WriteTransaction) -> float:
-    """Returns the seconds after which to call it again, if no run has ended by then."""
-    pipelines.settle(tx)
-    return min((_advance(tx, backfill) for backfill in running(tx.db)), default=float("inf"))
+def advance(tx: WriteTransaction, busy: Collection[int]) -> float:
+    """Move on all but those that are known to be busy. Returns the seconds until the next try."""
+    waits = (_POLL_SECONDS if one.id in busy else _advance(tx, one) for one in running(tx.db))
+    return min(waits, default=float("inf"))
 
 
 def cancel(tx: WriteTransaction, id: int) -> list[int]:
@@ -144,18 +145,19 @@ def _advance(tx: WriteTransaction, backfill: Backfill) -> float:
         steps = {task: slot + graph.offset(root, task) for task in tasks}
         states = StepStates(db, graph, [(task, at, at) for task, at in steps.items()])
         if any(states.is_under_way(*step) for step in steps.items()):
-            return 1.0
+            return _POLL_SECONDS
         if slot == begun:
             db.query("DELETE FROM backfill_slots WHERE backfill = ? AND slot = ?", id, slot)
             db.query("UPDATE backfills SET done = done + 1 WHERE id = ?", id)
         elif _gives_way(tx, root, slot):
-            return 1.0
+            return _POLL_SECONDS
         else:
             db.query("UPDATE backfills SET slot = ? WHERE id = ?", begun := slot, id)
             decisions = pipelines.Pipelines(tx, states, {id})
             for task in own:  # what they had waited for may be about to run again
                 states.joins.pop((task, steps[task]), None)
-            decisions.begin(root, slot, id)
+            if decisions.begin(root, slot, id):
+                return _POLL_SECONDS
     return 0.0
 
 

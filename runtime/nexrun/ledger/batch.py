@@ -9,7 +9,6 @@ from nexrun.ledger import (
     backfills,
     claims,
     controls,
-    entries,
     follows,
     health,
     locks,
@@ -132,7 +131,8 @@ def _apply(tx: WriteTransaction, request: WriteRequest, result: WriteResult) -> 
     health.update(tx)
     tx.alerts += request.alerts
     alerts.store(tx)
-    close(tx)
+    pipelines.settle(tx)
+    tx.close()
     result.has_alerts, result.has_new_steps = bool(tx.alerts), tx.has_new_steps
     result.claimed_ids, result.taken_over_ids, result.next_id = claimed, tx.taken_over, tx.next_id
     result.health_changes, result.lost = tx.health_changes, tx.lost
@@ -140,14 +140,6 @@ def _apply(tx: WriteTransaction, request: WriteRequest, result: WriteResult) -> 
     result.pauses_version = controls.pauses_version(db) if request.queries else tx.pauses_version
     if result.pauses_version != request.pauses_version:
         result.pauses = controls.pauses(db)
-
-
-def close(tx: WriteTransaction) -> None:
-    """The last steps of any transaction that may have ended runs."""
-    pipelines.settle(tx)
-    if tx.has_new_steps and tx.db.postgres:
-        entries.notify(tx.db, tx.now)
-    tx.close()
 
 
 def _register_and_claim(tx: WriteTransaction, request: WriteRequest, result: WriteResult) -> None:

@@ -65,7 +65,7 @@ def _in_pipelines(tx: WriteTransaction) -> set[int]:
         return set()
     return {
         *follows.graph(tx).parents,
-        *(key for key, _, _ in steps.first_slots(tx.db)),
+        *(queue.task_key for queue in steps.queues(tx.db)),
         *(backfill.task_key for backfill in backfills.running(tx.db)),
     }
 

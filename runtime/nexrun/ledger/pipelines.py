@@ -129,12 +129,16 @@ class Pipelines:
         self._new_reasons: dict[int, str] = {}
         self._counts: Counter[tuple[int, bool]] = Counter()
 
-    def begin(self, task: int, slot: int, backfill: int) -> None:
-        """Start a backfill's slot at this task, or at the first below it that lack a success."""
+    def begin(self, task: int, slot: int, backfill: int) -> bool:
+        """Start a backfill's slot at this task, or at the first below it that lack a success.
+
+        Returns whether there was any.
+        """
         self._offer(
             task, slot, Ending(0, 0, slot, slot, 1, "succeeded", backfill=backfill, rerun=1)
         )
         self.follow_up([])
+        return bool(self._queued)
 
     def follow_up(self, endings: Collection[Ending]) -> None:
         graph = self._graph

@@ -1,30 +1,31 @@
 """The steps that `pipelines.py` has queued: claiming them, giving them up, and showing them."""
 
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from nexrun.ledger import claims, follows, pipelines
 from nexrun.ledger.database import Database
-from nexrun.ledger.entry_claims import Claimed, Claims
-from nexrun.ledger.models import STEP, EntryRef, TaskState
+from nexrun.ledger.entry_claims import Claimed
+from nexrun.ledger.models import STEP, EntryRef
 from nexrun.ledger.pipelines import Ending
 from nexrun.ledger.transaction import WriteTransaction
 
 _MAX_DROPPED_SINGLY = 1000
 
-_FIRST = "FROM queued_steps WHERE task {} ORDER BY task, slot LIMIT 1"
-_FIRST_SLOTS = f"""
+_COLUMNS = "slot, cause, key, q.zone, backfill, rerun"
+_FIRST = "FROM queued_steps WHERE task {} ORDER BY task, slot, cause LIMIT 1"
+# It leaps through the index from task to task, so the number of steps does not matter.
+_QUEUES = f"""
     WITH RECURSIVE keys(id) AS (
         SELECT (SELECT task {_FIRST.format("> 0")})
         UNION ALL
         SELECT (SELECT task {_FIRST.format("> keys.id")}) FROM keys WHERE id IS NOT NULL)
-    SELECT keys.id, name, (SELECT slot {_FIRST.format("= keys.id")})
-    FROM keys CROSS JOIN tasks WHERE tasks.id = keys.id"""
-_OLDEST = """
-    SELECT slot, cause, key, zone, backfill, rerun FROM queued_steps WHERE task = ?
-    ORDER BY task, slot, cause LIMIT ?"""
-_DELETE = "DELETE FROM queued_steps WHERE task = ? AND (slot, cause) <= (?, ?)"
+    SELECT keys.id, name, EXISTS (SELECT 1 {_FIRST.format("= keys.id")} OFFSET 1), {_COLUMNS}
+    FROM keys CROSS JOIN tasks CROSS JOIN queued_steps q WHERE tasks.id = keys.id
+    AND q.task = keys.id AND (slot, cause) = (SELECT slot, cause {_FIRST.format("= keys.id")})"""
+_OLDEST = f"SELECT {_COLUMNS} FROM queued_steps q WHERE task = ? ORDER BY task, slot, cause LIMIT ?"
+_DELETE = "DELETE FROM queued_steps WHERE (task, slot, cause) IN (SELECT * FROM v)"
 _PENDING = """(
     SELECT slot, key, zone, backfill FROM queued_steps WHERE task = ?
     UNION ALL SELECT slot, '', '', 0 FROM joins WHERE task = ?) pending"""
@@ -37,23 +38,51 @@ class PendingStep(NamedTuple):
     """The tasks that have yet to succeed. With none, it is queued."""
 
 
-def first_slots(db: Database) -> list[tuple[int, str, int]]:
-    """The key, the name and the oldest slot of each task with queued steps, however many."""
-    return db.query(_FIRST_SLOTS)
+class QueuedStep(NamedTuple):
+    slot: int
+    cause: int
+    """The run that it follows, where its root has no slots; otherwise 0."""
+    key: str
+    zone: str
+    backfill: int
+    rerun: int
 
 
-def claim(tx: WriteTransaction, task: TaskState, room: int) -> Claims:
-    """Open runs for up to `room` of the task's steps, oldest slot first."""
-    rows = tx.db.query(_OLDEST, task.key, room)
-    runs, links = [], []
-    for slot, _, key, zone, backfill, rerun in rows:
-        runs.append(Claimed(id := tx.new_id(), slot, EntryRef.of_step(key, zone, backfill)))
-        links.append((id, task.key, slot, slot, key, zone, backfill, rerun))
+class Queue(NamedTuple):
+    task_key: int
+    task: str
+    has_several: bool
+    oldest: QueuedStep
+
+
+def queues(db: Database) -> list[Queue]:
+    """One for each task that has queued steps."""
+    rows = db.query(_QUEUES)
+    return [Queue(key, name, several, QueuedStep(*step)) for key, name, several, *step in rows]
+
+
+def oldest(db: Database, queue: Queue, limit: int) -> list[QueuedStep]:
+    if not queue.has_several:
+        return [queue.oldest]
+    return list(map(QueuedStep._make, db.query(_OLDEST, queue.task_key, limit)))
+
+
+def claim(tx: WriteTransaction, chosen: Mapping[int, list[QueuedStep]]) -> dict[int, list[Claimed]]:
+    """Open runs for these steps of each task."""
+    runs: dict[int, list[Claimed]] = {task: [] for task in chosen}
+    links, taken = [], []
+    for task, steps in chosen.items():
+        for slot, cause, key, zone, backfill, rerun in steps:
+            runs[task].append(
+                Claimed(id := tx.new_id(), slot, EntryRef.of_step(key, zone, backfill))
+            )
+            links.append((id, task, slot, slot, key, zone, backfill, rerun))
+            taken.append((task, slot, cause))
     claims.open_rows(tx, [link[:3] for link in links], STEP)
     claims.link_steps(tx, links)
-    tx.db.query(_DELETE, task.key, *rows[-1][:2])
-    tx.taken_over.append((runs[0].id - 1, runs[-1].id))
-    return Claims(runs, 0 if len(rows) == room else float("inf"))
+    tx.db.execute_with_rows("task slot cause", _DELETE, taken)
+    tx.taken_over += [(links[0][0] - 1, links[-1][0])] if links else []
+    return runs
 
 
 def drop(tx: WriteTransaction, task: int, outcome: str, reason: str) -> list[int]:

@@ -176,7 +176,7 @@ def _waits_for(ledger: LedgerAPI, backfill: Backfill) -> str | None:
     if not any(node.role == "serve" for node in ledger.daemons()):
         return "no daemon is running"
     pauses, own = ledger.pauses(), follows.read(db).downstream(backfill.task_key)
-    for key, name, _ in steps.first_slots(db) if pauses else ():
+    for key, name, *_ in steps.queues(db) if pauses else ():
         if key in own and (pause := pause_of(pauses, name, ledger.now)):
             return f"{quoted(name)} is {pause.describe(stored_zone(backfill.zone))}"
     ids = backfills.running_runs(db, backfill.id)

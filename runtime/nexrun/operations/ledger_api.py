@@ -80,10 +80,11 @@ class LedgerAPI:
         if self._tx is not None:
             yield self._tx
             return
-        from nexrun.ledger import batch  # reading needs none of it
+        from nexrun.ledger import pipelines  # reading needs none of it
 
         yield (tx := WriteTransaction(self.db, Node(NOBODY, self.host, "", 0, "", 0), self.now))
-        batch.close(tx)
+        pipelines.settle(tx)
+        tx.close()
 
     def task(self, given: str) -> str:
         if given.isprintable() and queries.keys_of(self.db, given):

@@ -10,7 +10,7 @@ from functools import partial
 from itertools import groupby
 from math import inf
 
-from nexrun.ledger import backfills, entry_claims, steps, waits
+from nexrun.ledger import backfills, entries, entry_claims, pipelines, steps, waits
 from nexrun.ledger.entry_claims import Claimed, Outage
 from nexrun.ledger.models import EVERY_TASK, NO_DAEMON, MissReason, Pause, TaskState, pause_of
 from nexrun.ledger.transaction import WriteTransaction
@@ -52,6 +52,7 @@ class EntryClaimer:
         self._ahead = ahead
         self._lead_ms: float = _LEAD_MS * ahead
         self._on = self._again = self._review_due = self._check_names = False
+        self._steps_are_news = False
         self._timer, self._next_due = 0, inf
         self._room_timer = 0
         self._without_room: list[str] = []
@@ -60,6 +61,7 @@ class EntryClaimer:
         self._known_pauses = writer.pauses
         self._added_at: dict[str, float] = {}
         executor.dispatcher.on_available.append(self._check_room)
+        writer.on_step_ended = self._poll_with_next_write
 
     def start(self) -> None:
         self._on = True
@@ -104,6 +106,15 @@ class EntryClaimer:
             seconds = (due - self._lead_ms - self._clock.wall()) / 1000
             self._timer = self._clock.call_later(seconds, self.poll)
 
+    def on_steps_queued(self) -> None:
+        self._steps_are_news = True
+        self.poll()
+
+    def _poll_with_next_write(self) -> None:
+        """So the steps that a result releases are claimed at once, and by the same commit."""
+        if not self.polling:
+            self.poll()
+
     def poll(self) -> None:
         """One at a time, since each counts the room that the last has left."""
         self._again = self.polling
@@ -140,37 +151,62 @@ class EntryClaimer:
             copies = max((self._runs.most_at_once(task.spec) for task in tasks), default=0)
             self._lead_ms = _LEAD_MS + _LEAD_MS_PER_COPY * copies
             through += self._lead_ms + _SLACK_MS
-        queues = [(name in not_admitted, due, name, False) for name, due in first_due.items()]
         if self._on and tx.pipelines_version:
-            found.next_due = now + self._lead_ms + 1000 * backfills.advance(tx)
-            queues += [
-                (name in not_admitted, min(slot, now), name, True)
-                for key, name, slot in steps.first_slots(tx.db)
-                if (task := self._tasks.get(name)) is not None and task.key == key
-            ]
-        for _, due, name, of_steps in sorted(queues):
-            if due > through:
+            self._claim_steps(tx, found, not_admitted)
+        for name in sorted(first_due, key=lambda name: (name in not_admitted, first_due[name])):
+            if (due := first_due[name]) > through:
                 found.next_due = min(found.next_due, due)
-            elif (task := self._tasks.get(name)) is None or not task.key:
-                continue
-            elif pause := pause_of(self._writer.pauses, name, now):
-                found.next_due = min(found.next_due, (pause.until or inf) + self._lead_ms)
-            elif room := self._runs.room(task.spec, not_admitted):
-                runs, due = (
-                    steps.claim(tx, task, room)
-                    if of_steps
-                    else entry_claims.claim(tx, task, room, now, through, self._outages_of(task))
-                )
+            elif (task := self._tasks.get(name)) and (
+                room := self._room(task, found, not_admitted)
+            ):
+                runs, due = entry_claims.claim(tx, task, room, now, through, self._outages_of(task))
                 found.claimed.append((task, runs))
                 not_admitted[name] = not_admitted.get(name, 0) + len(runs)
                 found.next_due = min(found.next_due, due or inf)
                 found.without_room += () if due else (name,)
-            else:
-                found.without_room.append(name)
         if check_names and self._on:
             overdue = [name for name, due in first_due.items() if due <= through]
             found.unknown_tasks = entry_claims.unknown_tasks(tx, overdue, list(self._tasks))
         return found
+
+    def _claim_steps(
+        self, tx: WriteTransaction, found: _Poll, not_admitted: dict[str, int]
+    ) -> None:
+        pipelines.settle(tx)
+        is_news, queues = tx.has_new_steps or self._steps_are_news, steps.queues(tx.db)
+        tx.has_new_steps = self._steps_are_news = False
+        seconds = backfills.advance(tx, busy={queue.oldest.backfill for queue in queues})
+        found.next_due = self._clock.wall() + self._lead_ms + 1000 * seconds
+        if tx.has_new_steps:
+            is_news, tx.has_new_steps, queues = True, False, steps.queues(tx.db)
+        chosen: dict[TaskState, list[steps.QueuedStep]] = {}
+        for queue in sorted(queues, key=lambda queue: (queue.task in not_admitted, queue.oldest)):
+            task = self._tasks.get(name := queue.task)
+            if (
+                task
+                and task.key == queue.task_key
+                and (room := self._room(task, found, not_admitted))
+            ):
+                chosen[task] = steps.oldest(tx.db, queue, room)
+                not_admitted[name] = not_admitted.get(name, 0) + len(chosen[task])
+                found.without_room += (
+                    (name,) if queue.has_several and len(chosen[task]) == room else ()
+                )
+        runs = steps.claim(tx, {task.key: its_steps for task, its_steps in chosen.items()})
+        found.claimed += [(task, runs[task.key]) for task in chosen]
+        if tx.db.postgres and is_news and (len(chosen) < len(queues) or found.without_room):
+            entries.notify(tx.db, tx.now)  # another host may be able to start what is left
+
+    def _room(self, task: TaskState, found: _Poll, not_admitted: Mapping[str, int]) -> int:
+        """If there is none, it notes when to look again."""
+        if not task.key:
+            return 0
+        if pause := pause_of(self._writer.pauses, task.spec.name, self._clock.wall()):
+            found.next_due = min(found.next_due, (pause.until or inf) + self._lead_ms)
+            return 0
+        if not (room := self._runs.room(task.spec, not_admitted)):
+            found.without_room.append(task.spec.name)
+        return room
 
     def _outages_of(self, task: TaskState) -> list[Outage]:
         spec, worker = task.spec, self._executor.dispatcher.outage

@@ -223,7 +223,7 @@ class Scheduler:
         if result.has_alerts:
             self.on_alerts_stored()
         if result.has_new_steps:
-            self.entries.poll()
+            self.entries.on_steps_queued()
         if result.pauses is not None:
             self.entries.on_pauses_changed()
         if result.pauses and self.dispatcher.current is not None:  # they are admitted anew

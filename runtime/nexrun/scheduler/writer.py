@@ -84,6 +84,8 @@ class LedgerWriter:
         """Runs that have left this node, though the ledger has yet to hear of it."""
         self.followed: set[str] = set()
         """The tasks that have had a follower here."""
+        self.on_step_ended: Callable[[], object] = lambda: None
+        """For a run that may release others, so that they can be claimed in the same write."""
         self._clock = clock
         self._ledger = ledger
         self._listener = listener
@@ -147,8 +149,10 @@ class LedgerWriter:
         self._next.request.results.append(record)
         # Others may be waiting for it or its lock; or a crash now would get it run again.
         spec = record.task.spec
-        awaited = record.holds_fleet_lock or spec.name in self.followed or record.backfill
-        if awaited or record.has_waited or spec.policy.retry:
+        if spec.name in self.followed or (record.entry and record.entry.backfill):
+            self.on_step_ended()
+            self._flush_within(0)
+        elif record.holds_fleet_lock or record.has_waited or spec.policy.retry:
             self._flush_within(0)
         elif self._flush_at == inf:
             self._flush_within(_GATHER_SECONDS)

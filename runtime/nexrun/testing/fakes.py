@@ -181,7 +181,7 @@ class SimulatedWriter(LedgerWriter):
         self._next.request.progress.pop(record, None)
         self._next.request.results.append(record)
         if record.task.spec.name in self.followed:
-            self._flush_within(0)
+            self.on_step_ended()
 
     def save_progress(self, record: RunRecord) -> None:
         self._next.request.progress[record] = record.progress()
