@@ -278,3 +278,12 @@ def test_a_job_stores_and_cancels_entries_itself():
         sim.client.schedule("job", key="other", delay=5)
         sim.advance(60)
         assert sim.calls == [("k", 2, 0), ("k", 1, 10), ("k", 0, 20)]
+
+
+def test_a_key_that_waits_for_itself_is_listed_and_holds_up_no_other():
+    with running(lambda task: task.without_overlapping().max_copies(2), sleeps) as sim:
+        for key in "aab":
+            sim.client.schedule("job", key=key)
+            sim.advance(2)
+        assert [call[0] for call in sim.calls] == ["a", "b"]
+        assert list(sim.client.list()) == [sim.client.get("job", "a")]

@@ -9,6 +9,7 @@ from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 from sqlalchemy.orm import Session
 
 from nexrun import AsyncClient, NexrunError
+from nexrun.ledger import entries
 
 BATCH = [{"key": "b", "args": ["%s :v0"]}, {"key": "c", "every": "1h"}]
 
@@ -80,3 +81,38 @@ def test_what_cannot_write_to_the_ledger_is_refused(client, client_of, postgres)
         client.schedule("job", connection=other)
     with pytest.raises(NexrunError, match="takes a psycopg 3 connection"):
         client.schedule("job", connection="default")
+
+
+@pytest.mark.parametrize("moved", [False, True])
+def test_a_list_goes_on_though_entries_change_as_it_is_read(
+    client, postgres_url, monkeypatch, moved
+):
+    keys = client.schedule_many("many", [{"key": f"k{n:03}", "delay": 99 + n} for n in range(450)])
+    find, changes = entries._positions, ["k000"]
+
+    def find_and_change(*arguments):
+        found = find(*arguments)
+        while changes:
+            key = changes.pop()
+            client.schedule("many", key=key, delay="1d") if moved else client.cancel("many", key)
+        return found
+
+    monkeypatch.setattr(entries, "_positions", find_and_change)
+    assert [entry.key for entry in client.list("many")] == keys[1:] + keys[:moved]
+
+
+def test_a_cancelled_call_writes_nothing_after_the_rollback(client, postgres_url):
+    async def request():
+        entries = AsyncClient(ledger=postgres_url)
+        async with await psycopg.AsyncConnection.connect(postgres_url) as connection:
+            call = asyncio.create_task(entries.schedule("job", key="new", connection=connection))
+            await asyncio.sleep(0)
+            call.cancel()
+            with pytest.raises(asyncio.CancelledError):
+                await call
+            await connection.rollback()
+            await asyncio.get_running_loop().shutdown_default_executor()
+        entries._client.close()
+
+    asyncio.run(request())
+    assert keys(client) == ["old"]

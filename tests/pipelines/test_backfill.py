@@ -157,6 +157,43 @@ def test_pruning_makes_it_refuse_only_where_the_outcome_is_unknown(rigs):
         assert [plan.steps for plan in plans] == [[]] * count
 
 
+@pytest.mark.parametrize("everything", [False, True])
+def test_it_goes_on_from_a_queued_step_that_was_run_by_hand(rigs, everything):
+    rig = rigs(diamond)
+    daemon = rig.serve()
+    with rig.ledger() as ledger:
+        ledger.pause("load", None, "")
+    id = start_backfill(rig, daemon, "extract", PAST[0], PAST[0], everything=everything)
+    rig.advance(2)
+    run_for(rig, daemon, "load", PAST[0])
+    assert [past(rig, name) for name in STEPS] == [PAST[:1]] * 4
+    assert progress(rig, id) == ["succeeded", 1, 1, 0, 0]
+
+
+def test_a_stopped_host_does_not_hold_it_up(rigs):
+    def define(task):
+        task("load").every_minute()
+        task("flush").follows("load").on_every_server()
+
+    rig = rigs(define, shared=True)
+    rig.serve("two").stop()
+    id = start_backfill(rig, rig.serve("one"), "load", PAST[0], PAST[-1])
+    rig.advance(5)
+    assert progress(rig, id)[0] == "succeeded" and rig.slots("flush", "one") == PAST
+
+
+def test_an_old_slot_that_a_crash_cuts_keeps_its_row(rigs):
+    rig = rigs(lambda task: task("job", takes=5).daily())
+    daemon = rig.serve()
+    id = start_backfill(rig, daemon, "job", START - 100 * 1440 * MINUTE, START - 98 * 1440 * MINUTE)
+    rig.advance(1)
+    daemon.kill()
+    rig.serve()
+    rig.advance(100)
+    assert rig.rows("job")[0].reason == "the daemon died during the run"
+    assert progress(rig, id) == ["failed", 2, 2, 1, 0]
+
+
 def test_a_kill_ends_it_and_its_run(rigs):
     rig = rigs(partial(diamond, takes=2))
     daemon = rig.serve()
@@ -170,6 +207,7 @@ def test_a_kill_ends_it_and_its_run(rigs):
     assert progress(rig, id)[:3] == ["cancelled", 5, 1]
     assert [row.outcome for row in rig.rows("load")] == ["succeeded", "cancelled"]
     assert past(rig, "extract") == PAST[:2] and past(rig, "report") == PAST[:1]
+    assert not rig.db.query("SELECT 1 FROM joins WHERE waits = 1")
 
 
 def test_it_ends_when_its_task_leaves_the_code(rigs):

@@ -68,22 +68,26 @@ def test_a_run_by_hand_says_when_its_followers_do_not_go_on(site):
     daemon.finished("report")
     assert "takes --for with the slot" in site.run("schedule:run", "extract").stderr
     assert "still to come" in site.run("schedule:run", "extract", "--for", "2090-01-01").stderr
-    assert len(site.history("load")) == 1
-    done = site.run("schedule:run", "load", "--for", "2026-06-02")
+    done = site.run("schedule:run", "extract", "--for", "2026-06-02")
     assert "near are 2026-06-01 02:30 and 2026-06-02 02:30" in done.stderr
+    site.tell("hold load 2026-06-03")
+    site.run("schedule:run", "extract", "--for", "2026-06-03 02:30")
+    wait_for(lambda: len(site.history("load")) == 2)
+    assert "is still running" in site.refuses("schedule:run", "load", "--for", "2026-06-03 02:30")
 
 
 def test_a_step_that_follows_an_entry_is_run_again_with_its_key(site):
     write(site, "on_demand()", ["load"])
     site.tell("break load")
     daemon = site.serve()
-    at = "2026-06-01T10:00:00+09:00"
+    at, near = "2026-06-01T10:00:00.250000+09:00", "2026-06-01T10:00+09:00"
     entries = [{"key": key, "at": at, "timezone": "Asia/Tokyo"} for key in "ab"]
     Client(state_dir=site.state).schedule_many("extract", entries)
     wait_for(lambda: len(site.history("report")) == 2)
     (site.folder / "break load").unlink()
-    assert "--key, as 'a' or 'b'" in site.refuses("schedule:run", "load", "--for", at)
-    site.run("schedule:run", "load", "--for", at, "--key", "b")
+    assert "01:00:00.250 'a' or" in site.refuses("schedule:run", "load", "--for", at)
+    assert "no run for" in site.refuses("schedule:run", "load", "--for", at, "--key", "c")
+    site.run("schedule:run", "load", "--for", near, "--key", "b")
     site.run("schedule:run", "load", "--for", at)
     daemon.finished("report", 2)
     assert [one for one in started(site) if one[0] == "report"] == [

@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 
 from nexrun import App, ScheduleError, current_run
-from nexrun.ledger import controls
+from nexrun.ledger import controls, retention
 from nexrun.ledger.models import Pause
 from nexrun.operations import kills, why
 from nexrun.testing import simulate
@@ -169,10 +169,7 @@ def test_a_paused_follower_waits_and_goes_on_oldest_first(rigs):
     rig.advance(600)
     assert not rig.rows("load") and not daemon.scheduler.executor.runs
     with rig.ledger() as ledger:
-        assert (
-            "08:00:01 is queued, until there is room to start it."
-            in why.why(ledger, "load")["notes"]
-        )
+        assert "08:00:01 is queued, until the pause ends." in why.why(ledger, "load")["notes"]
     resume(rig, daemon, "load")
     rig.advance(120.5)
     assert rig.slots("load") == rig.slots("extract") and rig.most_inside["load", ""] == 1
@@ -196,6 +193,67 @@ def test_a_join_outlasts_the_pruning_of_a_parents_success(rigs):
     rig.advance(5.5)
     assert sorted(rig.slots("both")) == rig.slots("fast")
     assert not rig.db.query("SELECT 1 FROM joins")
+
+
+def test_a_failed_step_is_mended_though_its_siblings_success_was_pruned(rigs):
+    broken = {"load"}
+    rig = rigs(partial(diamond, fails=lambda run: run.task in broken))
+    daemon = rig.serve()
+    rig.advance(70)
+    with rig.db.transaction():
+        retention.summarize(rig.db, [rig.rows("rates")[0].id])
+    broken.clear()
+    run_for(rig, daemon, "load", START + MINUTE)
+    assert rig.slots("report") == [START + MINUTE]
+
+
+def test_a_join_that_was_killed_stays_so(rigs):
+    rig = rigs(diamond)
+    daemon = rig.serve()
+    pause(rig, "load")
+    rig.advance(70)
+    with rig.ledger() as ledger:
+        kills.kill_from_outside(ledger, "report")
+    resume(rig, daemon, "load")
+    rig.advance(10)
+    assert rig.slots("load") and [row.outcome for row in rig.rows("report")] == ["cancelled"]
+
+
+def test_a_join_goes_on_when_a_reload_drops_the_parent_that_it_waits_for(rigs):
+    rig = rigs(diamond)
+    daemon = rig.serve()
+    pause(rig, "load")
+    rig.advance(70)
+    daemon.add(lambda task: task("report").follows("rates"))
+    rig.advance(1)
+    assert rig.slots("report") == [START + MINUTE]
+
+
+def test_a_stopped_hosts_idea_of_a_root_does_not_disturb_the_others(rigs):
+    rig = rigs(lambda t: (t("extract").on_demand(), t("old").follows("extract")), shared=True)
+    rig.serve("old").stop()
+    rig.define = diamond
+    daemon = rig.serve("new")
+    rig.advance(70)
+    run_for(rig, daemon, "extract", START + MINUTE)
+    assert rig.slots("load") == rig.slots("report") == [START + MINUTE]
+
+
+def test_a_backlog_of_steps_that_take_turns_leaves_room_for_others():
+    app = App(timezone="UTC", max_runs=8)
+
+    @app.schedule
+    def tasks(schedule):
+        schedule.call(int).name("root").every_minute()
+        schedule.call(int).name("slow").follows("root").without_overlapping()
+        schedule.call(int).name("mail").on_demand()
+
+    with simulate(app, "2027-01-01") as sim:
+        sim.fake("slow", takes="1h")
+        sim.advance("30m")
+        sim.client.schedule("mail")
+        sim.advance(1)
+        assert sim.runs("mail", "succeeded") and len(sim.runs("slow")) == 1
 
 
 def test_a_step_that_was_run_by_hand_does_not_run_again_in_its_turn(rigs):

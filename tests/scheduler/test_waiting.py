@@ -8,6 +8,7 @@ import pytest
 from nexrun.ledger import controls, queries, waits
 from nexrun.ledger.models import Pause
 from nexrun.operations import kills
+from nexrun.scheduler.run import Run
 from tests.scheduler.rig import START, Rig
 
 SOON = datetime.fromtimestamp(START / 1000 + 1, UTC)
@@ -253,3 +254,19 @@ def test_a_retry_waits_for_the_only_host_that_has_its_task(rigs):
     rig.serve("only")
     rig.advance(420)
     assert story(rig, "job") == [("succeeded", 2)]
+
+
+def test_an_adopted_retry_does_not_queue_behind_a_run_that_waits_for_its_lock(rigs):
+    def define(task):
+        task("job", fails=at_first).once_at(SOON).retry(1, backoff=20).lock("l")
+        task("rival").on_demand().lock("l", wait="1h")
+
+    rig = rigs(define, shared=True)
+    first = rig.serve("one")
+    rig.advance(2)
+    second = rig.serve("two").scheduler
+    rig.clock.spawn(second.run_manually, Run(second.tasks["rival"], START))
+    rig.advance(2)
+    first.stop()
+    rig.advance(30)
+    assert story(rig, "job") == [("succeeded", 2)] and story(rig, "rival") == [("succeeded", 1)]

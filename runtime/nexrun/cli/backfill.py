@@ -106,7 +106,7 @@ def _warn_of_lacking(plans: list[SlotPlan]) -> None:
     for name, count in Counter(name for plan in plans for name in plan.lacking).items():
         echo_err(
             f"Warning: {quoted(name)} has no success for {plural(count, 'slot')}, so its followers "
-            "do not run for those; backfill it too."
+            "do not run for those; backfill it too, or the task that starts its pipeline."
         )
 
 
@@ -133,8 +133,7 @@ def _follow(context: CliContext, id: int) -> Json:
 
 
 def _progress_text(state: Json) -> str:
-    parts = [f"{state['done']:,} of {plural(state['slots'], 'slot')} done"]
-    parts += [f"{plural(state['failed'], 'run')} failed"] if state["failed"] else []
+    parts = [operations.counts(state)]
     if state["waiting"]:
         parts.append(f"waiting, since {state['waiting']}")
     elif state["slot"]:
@@ -146,9 +145,5 @@ def _show_result(state: Json, asked: int) -> None:
     for run in state["failures"]:
         what = f"{run['task']} for {plain_time(run['scheduled_for'])}"
         echo(f"Run {run['id']} of {what} {run['outcome']}: {run['reason']}")
-    parts = [f"{state['done']:,} of {plural(state['slots'], 'slot')} done"]
-    parts += [f"{asked - state['slots']:,} had nothing to run"] if asked > state["slots"] else []
-    parts += [f"{plural(state['failed'], 'run')} failed"] if state["failed"] else []
-    parts += [f"{plural(state['skipped'], 'step')} skipped"] if state["skipped"] else []
-    ending = "was killed" if state["outcome"] == "cancelled" else "has ended"
-    echo(f"Backfill {state['id']} of {state['task']} {ending}: {', '.join(parts)}.")
+    idle = f", {asked - state['slots']:,} had nothing to run" if asked > state["slots"] else ""
+    echo(f"B{operations.describe(state)[1:]}{idle}.")

@@ -91,7 +91,9 @@ class CliContext:
         from nexrun.operations.ledger_api import LedgerAPI
 
         db = self._db
-        empty = NoLedger(f"nothing is recorded in {db.name} yet: no daemon has run there")
+        empty = NoLedger(
+            f"nothing is recorded in {db.name} yet: no daemon has run there; run `nexrun serve`"
+        )
         if not (writing or db.shared or self.state.has(db.name)):
             raise empty
         with db.transaction(writing=False):

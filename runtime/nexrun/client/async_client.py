@@ -1,18 +1,21 @@
 """`AsyncClient`: each call is a `Client`'s, made in a thread."""
 
 import builtins
-from asyncio import get_running_loop, to_thread
-from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from asyncio import CancelledError, ensure_future, get_running_loop, shield, to_thread, wait
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from datetime import tzinfo
 from itertools import islice
 from os import PathLike
-from typing import Any
+from typing import Any, TypeVar
 
 from nexrun.client.client import Client, Entry, Key
 from nexrun.client.transactions import OnLoop
 from nexrun.ledger.entries import PAGE_ROWS
 from nexrun.triggers.durations import Duration
 from nexrun.triggers.times import Moment
+
+T = TypeVar("T")
 
 
 class AsyncClient:
@@ -42,7 +45,7 @@ class AsyncClient:
         expires: Duration | None = None,
         connection: object = None,
     ) -> str:
-        return await to_thread(
+        return await _to_its_end(
             self._client.schedule,
             task,
             key=key,
@@ -60,10 +63,12 @@ class AsyncClient:
     async def schedule_many(
         self, task: str, entries: Iterable[Mapping[str, Any]], connection: object = None
     ) -> builtins.list[str]:
-        return await to_thread(self._client.schedule_many, task, entries, _on_this_loop(connection))
+        return await _to_its_end(
+            self._client.schedule_many, task, entries, _on_this_loop(connection)
+        )
 
     async def cancel(self, task: str, key: Key, connection: object = None) -> bool:
-        return await to_thread(self._client.cancel, task, key, _on_this_loop(connection))
+        return await _to_its_end(self._client.cancel, task, key, _on_this_loop(connection))
 
     async def get(self, task: str, key: Key) -> Entry | None:
         return await to_thread(self._client.get, task, key)
@@ -76,6 +81,18 @@ class AsyncClient:
 
     async def close(self) -> None:
         await to_thread(self._client.close)
+
+
+async def _to_its_end(fn: Callable[..., T], *args: object, **kwargs: object) -> T:
+    """A cancelled caller waits for the thread, or that could write after its rollback."""
+    call = ensure_future(to_thread(fn, *args, **kwargs))
+    try:
+        return await shield(call)
+    except CancelledError:
+        while not call.done():
+            with suppress(CancelledError):
+                await wait([call])
+        raise
 
 
 def _on_this_loop(connection: object) -> OnLoop | None:

@@ -8,7 +8,7 @@ import json
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from nexrun.ledger import follows, pipelines
+from nexrun.ledger import definitions, follows, pipelines, steps
 from nexrun.ledger.database import Database
 from nexrun.ledger.models import BEHIND_BACKFILL, ENTRY, SUMMARY
 from nexrun.ledger.schema import FAILED
@@ -70,6 +70,13 @@ def running(db: Database) -> list[Backfill]:
     return list(map(Backfill._make, rows))
 
 
+def latest(db: Database, tasks: Collection[int] | None, limit: int) -> list[Backfill]:
+    """Of these tasks or of any, newest first. One is kept for 30 days after its end."""
+    of_tasks = "true" if tasks is None else f"task IN ({', '.join(map(str, tasks)) or 0})"
+    rows = db.query(f"{_READ.format(of_tasks)} DESC LIMIT ?", limit) if db.format != 1 else []
+    return list(map(Backfill._make, rows))
+
+
 def get(db: Database, id: int) -> Backfill | None:
     rows = db.query(_READ.format("backfills.id = ?"), id) if db.format != 1 and id < 2**62 else []
     return next(map(Backfill._make, rows), None)
@@ -105,17 +112,19 @@ def create(
     return id
 
 
-def advance(tx: WriteTransaction, busy: Collection[int]) -> float:
-    """Move on all but those that are known to be busy. Returns the seconds until the next try."""
+def advance(tx: WriteTransaction, queues: Collection[steps.Queue]) -> float:
+    """Move each on as far as it can go. Returns the seconds until the next try."""
+    per_host = follows.graph(tx).hosts
+    busy = {queue.oldest.backfill for queue in queues if queue.task_key not in per_host}
     waits = (_POLL_SECONDS if one.id in busy else _advance(tx, one) for one in running(tx.db))
     return min(waits, default=float("inf"))
 
 
-def cancel(tx: WriteTransaction, id: int) -> list[int]:
+def cancel(tx: WriteTransaction, id: int, reason: str) -> list[int]:
     """Returns its runs that are still to be killed."""
     _finish(tx, id, "'cancelled'")
-    for table in ("backfill_slots", "queued_steps"):
-        tx.db.query(f"DELETE FROM {table} WHERE backfill = ?", id)
+    tx.db.query("DELETE FROM backfill_slots WHERE backfill = ?", id)
+    steps.drop_backfill(tx, id, reason)
     return running_runs(tx.db, id)
 
 
@@ -138,13 +147,16 @@ def among(db: Database, runs: Sequence[int]) -> set[int]:
 def _advance(tx: WriteTransaction, backfill: Backfill) -> float:
     db, graph, (id, root, *_), begun = tx.db, follows.graph(tx), backfill, backfill.slot
     tasks = graph.with_parents(own := graph.downstream(root))
+    if graph.hosts:  # a host that is down gets its own steps when it is back
+        up = definitions.serving_hosts(db)
+        tasks -= {task for task, host in graph.hosts.items() if host not in up}
     for _ in range(_MAX_SLOTS_A_WRITE):
         if (slot := db.value(_NEXT, id)) is None:
             _finish(tx, id, "CASE WHEN failed > 0 THEN 'failed' ELSE 'succeeded' END")
             return float("inf")
-        steps = {task: slot + graph.offset(root, task) for task in tasks}
-        states = StepStates(db, graph, [(task, at, at) for task, at in steps.items()])
-        if any(states.is_under_way(*step) for step in steps.items()):
+        slots = {task: slot + graph.offset(root, task) for task in graph.with_parents(own)}
+        states = StepStates(db, graph, [(task, at, at) for task, at in slots.items()])
+        if any(states.is_under_way(task, slots[task]) for task in tasks):
             return _POLL_SECONDS
         if slot == begun:
             db.query("DELETE FROM backfill_slots WHERE backfill = ? AND slot = ?", id, slot)
@@ -154,9 +166,9 @@ def _advance(tx: WriteTransaction, backfill: Backfill) -> float:
         else:
             db.query("UPDATE backfills SET slot = ? WHERE id = ?", begun := slot, id)
             decisions = pipelines.Pipelines(tx, states, {id})
-            for task in own:  # what they had waited for may be about to run again
-                states.joins.pop((task, steps[task]), None)
-            if decisions.begin(root, slot, id):
+            for task in own if backfill.everything else ():  # their parents are to run again
+                states.joins.pop((task, slots[task]), None)
+            if decisions.begin(root, [slot], id):
                 return _POLL_SECONDS
     return 0.0
 

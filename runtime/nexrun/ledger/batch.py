@@ -116,7 +116,8 @@ def _apply(tx: WriteTransaction, request: WriteRequest, result: WriteResult) -> 
         claims.note_unrecorded(tx, request.unrecorded)
         waits.distrust(tx, request.unrecorded[1])
     _register_and_claim(tx, request, result)
-    follows.save(tx)
+    if changed := follows.save(tx):
+        pipelines.reconsider(tx, changed)
     claimed = [(tx.first_id - 1, tx.next_id - 1)] if tx.next_id > tx.first_id else []
     if request.progress:
         result.still_ours, result.refused = results.save_progress(tx, request.progress), tx.refused

@@ -163,7 +163,8 @@ def write_unstarted(tx: WriteTransaction, rows: Sequence[Row], kind: int) -> Non
 def link_steps(tx: WriteTransaction, rows: Sequence[Row]) -> None:
     """So that these rows of `runs`, which are in no order of slots, can be found by theirs."""
     columns = "run task slot last_slot key zone backfill rerun"
-    tx.db.execute_with_rows(columns, "INSERT INTO steps SELECT * FROM v", rows)
+    sql = "INSERT INTO steps SELECT v.*, CASE WHEN slot < last_slot THEN 1 ELSE 0 END FROM v"
+    tx.db.execute_with_rows(columns, sql, rows)
 
 
 def _write_gaps(tx: WriteTransaction, gaps: list[Row]) -> None:

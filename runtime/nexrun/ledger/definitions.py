@@ -110,8 +110,12 @@ def of_other_hosts(tx: WriteTransaction, keys: Collection[int], live: bool = Tru
     }
 
 
+def serving_hosts(db: Database) -> set[str]:
+    return {host for (host,) in db.query(_SERVING)}
+
+
 def disagreements(db: Database) -> Disagreements:
-    found, hosts = Disagreements({}, {}), {host for (host,) in db.query(_SERVING)}
+    found, hosts = Disagreements({}, {}), serving_hosts(db)
     if len(hosts) < 2:
         return found
     live = f"definitions d CROSS JOIN tasks WHERE id = task AND host IN ({_SERVING})"

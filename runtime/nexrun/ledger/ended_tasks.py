@@ -76,7 +76,7 @@ def _leave_pipelines(tx: WriteTransaction, keys: set[int]) -> None:
         return
     for backfill in backfills.running(tx.db):
         if backfill.task_key in keys:
-            backfills.cancel(tx, backfill.id)
+            backfills.cancel(tx, backfill.id, waits.TASK_GONE)
     for key in sorted(keys):
         steps.drop(tx, key, "skipped", waits.TASK_GONE)
     follows.remove(tx, keys)

@@ -45,6 +45,14 @@ _UNFINISHED = """
     WHERE entry_runs.task = ? AND key = ? AND runs.id = entry_runs.run
     AND outcome || '' = 'running'"""
 _READ = "SELECT due, task, key, arguments, schedule, zone FROM entries"
+_WAITING = """
+    SELECT slot, r.task, key, arguments, schedule, zone
+    FROM waits CROSS JOIN entry_runs r CROSS JOIN runs
+    WHERE r.run = waits.run AND runs.id = waits.run AND started IS NULL AND (r.task = ? OR ?)
+    AND substr(key, 1, ?) = ? AND (slot, r.task, key) > (?, ?, ?)
+    AND NOT EXISTS (SELECT 1 FROM entries WHERE task = r.task AND key = r.key)
+    AND NOT EXISTS (SELECT 1 FROM cancels WHERE run = r.run) ORDER BY 1, 2, 3 LIMIT ?"""
+"""One-off entries that have been claimed, and wait for a lock or the like."""
 _FIRST = f"FROM entries WHERE {BY_TIME} AND task {{}} ORDER BY task, due LIMIT 1"
 TASKS_AND_FIRST_DUE = f"""
     WITH RECURSIVE names(name) AS (
@@ -168,12 +176,21 @@ def page(
 ) -> list[EntryRow]:
     """The next entries with a run to come, soonest first."""
     names = [name for name, _ in db.query(TASKS_AND_FIRST_DUE)] if task is None else [task]
-    first = nsmallest(
-        limit, (found for name in names for found in _positions(db, name, prefix, after, limit))
-    )
+    rows: list[Row] = []
     sql = f"{_READ} WHERE (task, key) IN (SELECT name, key FROM v)"
-    rows = db.execute_with_rows("name key", sql, [(name, key) for _, name, key in first])
-    return _with_last_runs(db, sorted(rows))
+    start, left = after, limit
+    while left:
+        positions = (found for name in names for found in _positions(db, name, prefix, after, left))
+        first = nsmallest(left, positions)
+        read = db.execute_with_rows("name key", sql, [(name, key) for _, name, key in first])
+        # Each statement sees anew, so some may have gone or moved. A short page would be the last.
+        wanted = set(first)
+        rows += [row for row in read if row[:3] in wanted]
+        if len(first) < left:
+            break
+        after, left = first[-1], limit - len(rows)
+    values = task or "", task is None, len(prefix), prefix, *start, limit
+    return _with_last_runs(db, sorted(rows + db.query(_WAITING, *values))[:limit])
 
 
 def _positions(db: Database, task: str, prefix: str, after: Position, limit: int) -> list[Position]:

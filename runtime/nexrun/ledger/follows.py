@@ -6,10 +6,11 @@ from weakref import WeakKeyDictionary
 
 from nexrun.ledger.database import Database, Row
 from nexrun.ledger.transaction import WriteTransaction
+from nexrun.tasks.pipelines import reachable
 from nexrun.triggers.trigger import Follows, Untimed
 
 _EDGES = """
-    SELECT task, parent, shift, parent_shift, per_run, child.name, tasks.name
+    SELECT task, parent, shift, parent_shift, per_run, child.name, tasks.name, child.scope
     FROM follows CROSS JOIN tasks child CROSS JOIN tasks
     WHERE child.id = task AND tasks.id = parent ORDER BY task, parent"""
 _KEYS = """
@@ -25,13 +26,16 @@ class Graph:
         self.names: dict[int, str] = {}
         self.shifts: dict[int, int] = {}
         self.per_run: set[int] = set()
-        """Those whose root has no slots, so that each run has followers of its own."""
-        for task, parent, shift, parent_shift, per_run, name, parent_name in edges:
+        """Followers whose root has no slots, so that they have a step for each of its runs."""
+        self.hosts: dict[int, str] = {}
+        """Of the followers that are `on_every_server`."""
+        for task, parent, shift, parent_shift, per_run, name, parent_name, host in edges:
             self.followers.setdefault(parent, []).append(task)
             self.parents.setdefault(task, []).append(parent)
             self.names |= {task: name, parent: parent_name}
             self.shifts |= {task: shift, parent: parent_shift}
-            self.per_run.update((task, parent) if per_run else ())
+            self.per_run.update([task] if per_run else [])
+            self.hosts |= {task: host} if host else {}
 
     def offset(self, task: int, other: int) -> int:
         """From a slot of the task to the other's matching slot. Only `spread` makes one."""
@@ -39,11 +43,7 @@ class Graph:
 
     def downstream(self, task: int) -> list[int]:
         """The task, its followers, theirs and so on."""
-        found, seen = [task], {task}
-        for one in found:
-            found += (new := [key for key in self.followers.get(one, ()) if key not in seen])
-            seen.update(new)
-        return found
+        return reachable(task, self.followers)
 
     def with_parents(self, tasks: Collection[int]) -> set[int]:
         return {*tasks, *(parent for task in tasks for parent in self.parents.get(task, ()))}
@@ -62,10 +62,13 @@ def graph(tx: WriteTransaction) -> Graph:
     return cached[1]
 
 
-def save(tx: WriteTransaction) -> None:
-    """For the tasks that the transaction has put in force, once they all have their keys."""
+def save(tx: WriteTransaction) -> list[int]:
+    """For the tasks that the transaction has put in force, once they all have their keys.
+
+    Returns those that had several parents, and now have others.
+    """
     if not tx.in_force:
-        return
+        return []
     old = graph(tx)
     new = {key: trigger for key, trigger in tx.in_force.items() if isinstance(trigger, Follows)}
     names = {(name,) for trigger in new.values() for name in trigger.names}
@@ -80,6 +83,12 @@ def save(tx: WriteTransaction) -> None:
         remove(tx, changed)
         columns = "task parent shift parent_shift per_run"
         tx.db.execute_with_rows(columns, "INSERT INTO follows SELECT * FROM v", edges)
+    parents = graph(tx).parents
+    return [
+        key
+        for key in changed
+        if len(was := old.parents.get(key, [])) > 1 and was != parents.get(key)
+    ]
 
 
 def remove(tx: WriteTransaction, followers: Collection[int]) -> None:

@@ -9,6 +9,8 @@ which order they end, or how often one is run again, and a step that is queued, 
 succeeded is never queued a second time. While a step waits for some of its parents, `joins` notes
 those that have succeeded, since their rows may be pruned before the others are done.
 
+It keeps them after a failure too, for when the step that failed is run again.
+
 A root with no slots, such as an `on_demand` task, has no joins. There each run simply hands on.
 """
 
@@ -18,10 +20,9 @@ from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from nexrun.ledger import claims, follows
-from nexrun.ledger.database import Row
 from nexrun.ledger.models import FAILURES, MANUAL, SCHEDULED, STEP
 from nexrun.ledger.spans import without
-from nexrun.ledger.step_states import Slots, Step, StepRow, StepStates
+from nexrun.ledger.step_states import Join, Slots, Step, StepRow, StepStates
 from nexrun.ledger.transaction import WriteTransaction
 from nexrun.triggers.trigger import Bounded, Trigger
 
@@ -45,8 +46,12 @@ _COUNT = """
     FROM v WHERE backfills.id = v.id"""
 _JOIN = """
     INSERT INTO joins SELECT * FROM v WHERE true
-    ON CONFLICT (task, slot) DO UPDATE SET succeeded = excluded.succeeded"""
+    ON CONFLICT (task, slot) DO UPDATE SET succeeded = excluded.succeeded, waits = excluded.waits"""
+_QUEUE = "INSERT INTO queued_steps SELECT * FROM v WHERE true ON CONFLICT DO NOTHING"
 _OF_STEPS = "(task, slot) IN (SELECT task, slot FROM v)"
+_UNQUEUE = (
+    f"DELETE FROM queued_steps WHERE {_OF_STEPS} AND cause = 0 RETURNING task, slot, backfill"
+)
 
 
 class Ending(NamedTuple):
@@ -64,9 +69,24 @@ class Ending(NamedTuple):
     zone: str = ""
     backfill: int = 0
     rerun: int = 0
+    is_step: bool = False
+    """It stands for its slot, as a run by hand does only with `--for`."""
     trigger: Trigger | None = None
     """It gives those slots, if that is known."""
     blames_a_run: bool = False
+    """Its first cause is a run, and not a pause or the like, whose rows are merged."""
+    is_counted: bool = False
+
+
+class QueuedStep(NamedTuple):
+    slot: int
+    cause: int = 0
+    """The run that it follows, where its root has no slots."""
+    key: str = ""
+    zone: str = ""
+    backfill: int = 0
+    rerun: int = 0
+    """1 if this is not the slot's first turn."""
 
 
 class BackfillSlot(NamedTuple):
@@ -85,22 +105,48 @@ def settle(tx: WriteTransaction) -> None:
     if not (ids and tx.pipelines_version):
         return
     graph, endings = follows.graph(tx), []
-    for *fields, is_step in sorted(tx.db.execute_with_rows("id", _ENDED, [(id,) for id in ids])):
-        ending = Ending(*fields)
-        is_root = ending.task in graph.per_run and ending.task not in graph.parents
-        if is_step or is_root or (ending.kind == SCHEDULED and ending.task in graph.followers):
+    for row in sorted(tx.db.execute_with_rows("id", _ENDED, [(id,) for id in ids])):
+        if (ending := Ending(*row)).is_step or ending.task in graph.followers:
             trigger = tx.not_started.get(ending.id)
             endings.append(ending._replace(trigger=trigger, blames_a_run=_has_run(ending.outcome)))
+    endings = _take_the_turn_of_queued_steps(tx, endings)
     tx.has_new_steps |= any(ending.backfill for ending in endings)  # it may have a next slot
     wanted = {span for ending in endings for span in _needed_for(graph, ending)}
     states = StepStates(tx.db, graph, wanted)
     Pipelines(tx, states, {ending.backfill for ending in endings}).follow_up(endings)
 
 
+def reconsider(tx: WriteTransaction, tasks: Collection[int]) -> None:
+    """These now follow other tasks, so a step of theirs that waits may lack nothing any more."""
+    graph, sql = follows.graph(tx), "DELETE FROM joins WHERE task = ? RETURNING slot, waits"
+    for task in tasks:
+        slots = sorted(slot for slot, waits in tx.db.query(sql, task) if waits)
+        if slots and task in graph.parents and task not in graph.per_run:
+            offsets = (
+                (t, graph.offset(task, t)) for t in graph.with_parents(graph.downstream(task))
+            )
+            states = StepStates(
+                tx.db, graph, [(t, slots[0] + d, slots[-1] + d) for t, d in offsets]
+            )
+            Pipelines(tx, states, set()).begin(task, slots)
+
+
+def _take_the_turn_of_queued_steps(tx: WriteTransaction, endings: list[Ending]) -> list[Ending]:
+    """A step that has succeeded by hand is not run again, and a backfill goes on from it."""
+    by_hand = {e: (e.task, e.first) for e in endings if e.kind == MANUAL and e.is_step}
+    by_hand = {ending: step for ending, step in by_hand.items() if ending.outcome == "succeeded"}
+    steps = list(by_hand.values())
+    tx.db.execute_with_rows("task slot", f"DELETE FROM joins WHERE {_OF_STEPS}", steps)
+    backfills = {
+        (t, slot): id for t, slot, id in tx.db.execute_with_rows("task slot", _UNQUEUE, steps)
+    }
+    return [
+        e._replace(backfill=backfills.get(by_hand[e], 0)) if e in by_hand else e for e in endings
+    ]
+
+
 def _needed_for(graph: follows.Graph, ending: Ending) -> Iterable[Slots]:
-    if ending.task in graph.per_run:
-        return ()
-    below = graph.downstream(ending.task)[1:]
+    below = [task for task in graph.downstream(ending.task)[1:] if task not in graph.per_run]
     joins = [task for task in below if len(graph.parents[task]) > 1]
     offsets = ((t, graph.offset(ending.task, t)) for t in {*below, *graph.with_parents(joins)})
     return [(task, ending.first + offset, ending.last + offset) for task, offset in offsets]
@@ -123,20 +169,16 @@ class Pipelines:
         }
         self._endings: deque[Ending] = deque()
         self._passed: set[Step] = set()
-        self._stored_joins = {step: set(parents) for step, parents in states.joins.items()}
-        self._queued: list[Row] = []
+        self._stored_joins = dict(states.joins)
+        self._queued: list[tuple[int, QueuedStep]] = []
         self._skipped: dict[int, Ending] = {}
         self._new_reasons: dict[int, str] = {}
         self._counts: Counter[tuple[int, bool]] = Counter()
 
-    def begin(self, task: int, slot: int, backfill: int) -> bool:
-        """Start a backfill's slot at this task, or at the first below it that lack a success.
-
-        Returns whether there was any.
-        """
-        self._offer(
-            task, slot, Ending(0, 0, slot, slot, 1, "succeeded", backfill=backfill, rerun=1)
-        )
+    def begin(self, task: int, slots: Iterable[int], backfill: int = 0) -> bool:
+        """Start at this task, or at the first below it that lack a success. Says if any do."""
+        for slot in slots:
+            self._offer(task, slot, None, backfill, rerun=int(bool(backfill)))
         self.follow_up([])
         return bool(self._queued)
 
@@ -145,56 +187,71 @@ class Pipelines:
         self._endings += endings
         while self._endings:
             ending = self._endings.popleft()
-            if ending.backfill and ending.backfill not in self._backfills:  # it has been killed
-                continue
-            # A row that it has made itself was counted then, and has only got a new reason.
-            is_counted = ending.id > ending.backfill and ending.id in self._new_reasons
-            if ending.backfill and ending.outcome != "succeeded" and not is_counted:
+            if ending.backfill and ending.outcome != "succeeded" and not ending.is_counted:
                 self._counts[ending.backfill, ending.outcome in FAILURES] += 1
             for task in graph.followers.get(ending.task, ()):
-                slot = ending.first + graph.offset(ending.task, task)
-                if ending.outcome != "succeeded":
-                    self._skip(task, ending)
-                elif task in graph.per_run:
-                    self._queued.append((task, slot, ending.id, ending.key, ending.zone, 0, 0))
-                else:
-                    self._offer(task, slot, ending)
+                if self._counts_for(task, ending):
+                    self._hand_on(task, ending)
         self._write()
-        self._unqueue([e for e in endings if (e.kind, e.outcome) == (MANUAL, "succeeded")])
 
-    def _offer(self, task: int, slot: int, success: Ending) -> None:
-        """A task that it follows has succeeded. See whether that was all that it lacked."""
-        graph, states, step = self._graph, self._states, (task, slot)
-        backfill = self._backfills.get(success.backfill)
-        if states.is_under_way(task, slot):
+    def _counts_for(self, follower: int, ending: Ending) -> bool:
+        if follower in self._graph.per_run:  # any run of its root does, but only a step of others
+            return ending.is_step or ending.task not in self._graph.parents
+        return ending.is_step or ending.kind == SCHEDULED
+
+    def _hand_on(self, task: int, ending: Ending) -> None:
+        slot = ending.first + self._graph.offset(ending.task, task)
+        if ending.outcome != "succeeded":
+            self._skip(task, ending)
+        elif task in self._graph.per_run:
+            self._queued.append((task, QueuedStep(slot, ending.id, ending.key, ending.zone)))
+        else:
+            self._offer(task, slot, ending.task, ending.backfill, ending.rerun)
+
+    def _offer(
+        self, task: int, slot: int, parent: int | None, backfill_id: int, rerun: int
+    ) -> None:
+        """Queue the step if it lacks nothing, now that this parent has succeeded."""
+        states, step, backfill = self._states, (task, slot), self._backfills.get(backfill_id)
+        backfill_id = backfill.id if backfill else 0  # it may have been killed
+        own = self._outcome(task, slot, backfill)
+        if states.is_under_way(task, slot) or (own and own.outcome == "cancelled" and not rerun):
             return
-        if (own := self._outcome(task, slot, backfill)) and own.outcome == "succeeded":
+        if own and own.outcome == "succeeded":
             if step not in self._passed:  # its own followers may still lack a success
                 self._passed.add(step)
-                self._endings.append(success._replace(task=task, first=slot, last=slot))
+                success = Ending(own.id, task, slot, slot, 1, "succeeded", is_step=True)
+                self._endings.append(success._replace(backfill=backfill_id, rerun=rerun))
             return
-        arrived, waits = states.joins.pop(step, set()) | {success.task}, False
-        for parent in [parent for parent in graph.parents.get(task, ()) if parent not in arrived]:
-            theirs = slot + graph.offset(task, parent)
-            row = self._outcome(parent, theirs, backfill)
-            if row is not None and row.outcome == "succeeded":
-                arrived.add(parent)
-            elif states.is_under_way(parent, theirs):
-                waits = True
-            elif row is None and (backfill is None or parent in backfill.tasks):
-                waits = True  # its turn is yet to come
-            else:
-                id, _, _, outcome, reason = row or StepRow(0, theirs, theirs, "")
-                cause = Ending(id, parent, theirs, theirs, 1, outcome, reason)
-                blames = _has_run(outcome)
-                self._skip(task, cause._replace(backfill=success.backfill, blames_a_run=blames))
-                return
-        if waits:
-            states.joins[step] = arrived - {0}
-        else:
+        known = states.joins.pop(step, Join()).succeeded.union([parent] if parent else [])
+        succeeded, obstacle = self._check_parents(task, slot, known, backfill)
+        if succeeded.issuperset(self._graph.parents.get(task, ())):
             states.queued.add(step)
-            rerun = int(success.rerun or own is not None)
-            self._queued.append((task, slot, 0, "", "", success.backfill, rerun))
+            rerun = int(rerun or own is not None)
+            self._queued.append((task, QueuedStep(slot, backfill=backfill_id, rerun=rerun)))
+            return
+        states.joins[step] = Join(succeeded)
+        if obstacle is not None:
+            self._skip(task, obstacle._replace(backfill=backfill_id))
+
+    def _check_parents(
+        self, task: int, slot: int, known: frozenset[int], backfill: BackfillSlot | None
+    ) -> tuple[frozenset[int], Ending | None]:
+        """Those that have succeeded; and the first that has not and is not about to, if any."""
+        succeeded, obstacle = set(known), None
+        for parent in [
+            parent for parent in self._graph.parents.get(task, ()) if parent not in known
+        ]:
+            theirs = slot + self._graph.offset(task, parent)
+            row = self._outcome(parent, theirs, backfill)
+            is_to_come = row is None and (backfill is None or parent in backfill.tasks)
+            if row is not None and row.outcome == "succeeded":
+                succeeded.add(parent)
+            elif not (obstacle or is_to_come or self._states.is_under_way(parent, theirs)):
+                id, _, _, outcome, reason = row or StepRow(0, theirs, theirs, "")
+                obstacle = Ending(id, parent, theirs, theirs, 1, outcome, reason)
+                obstacle = obstacle._replace(blames_a_run=_has_run(outcome))
+        return frozenset(succeeded), obstacle
 
     def _outcome(self, task: int, slot: int, backfill: BackfillSlot | None) -> StepRow | None:
         """Its success for that slot, or else its latest row."""
@@ -219,25 +276,29 @@ class Pipelines:
         trigger = cause.trigger and Bounded(cause.trigger, offset, 0, 2**62)
         reason = _describe(graph.names[cause.task], cause)
         skip = cause._replace(task=task, first=first, last=last, kind=STEP, trigger=trigger)
-        skip = skip._replace(outcome="skipped", reason=reason)
+        skip = skip._replace(outcome="skipped", reason=reason, is_step=True, is_counted=False)
         if task in graph.per_run:
             self._add(skip)
-        elif first == last:
-            states.joins.pop((task, first), None)
+        elif first < last:
+            self._skip_range(skip, self._rows(task, first, last, backfill))
+        else:
+            if (join := states.joins.pop((task, first), None)) and skip.blames_a_run:
+                states.joins[task, first] = join._replace(waits=False)
             if not states.is_under_way(task, first):
                 self._skip_one(skip, self._outcome(task, first, backfill))
-        else:
-            for step in [s for s in states.joins if s[0] == task and first <= s[1] <= last]:
-                del states.joins[step]
-            taken = [(row.first - 1, row.last) for row in self._rows(task, first, last, backfill)]
-            taken += [(slot - 1, slot) for key, slot in states.queued if key == task]
-            for span in without((first - 1, last), taken if trigger else ()):
-                if (
-                    found := claims.measure(trigger, *span)
-                    if trigger
-                    else (first, last, skip.count)
-                ):
-                    self._add(skip._replace(first=found[0], last=found[1], count=found[2]))
+
+    def _skip_range(self, skip: Ending, rows: list[StepRow]) -> None:
+        states, task, first, last = self._states, skip.task, skip.first, skip.last
+        for step in [step for step in states.joins if step[0] == task and first <= step[1] <= last]:
+            del states.joins[step]
+        if skip.trigger is None:  # without which it cannot be split
+            self._add(skip)
+            return
+        taken = [(row.first - 1, row.last) for row in rows]
+        taken += [(slot - 1, slot) for key, slot in states.queued if key == task]
+        for span in without((first - 1, last), taken):
+            if slots := claims.measure(skip.trigger, *span):
+                self._add(skip._replace(first=slots[0], last=slots[1], count=slots[2]))
 
     def _skip_one(self, skip: Ending, row: StepRow | None) -> None:
         """A slot that was skipped before is kept up to date with the run that is now to blame."""
@@ -249,10 +310,12 @@ class Pipelines:
             elif row.id not in self._skipped and row.id not in self._new_reasons:
                 self._new_reasons[row.id] = skip.reason
                 self._states.add(skip.task, row._replace(reason=skip.reason))
-                self._endings.append(skip._replace(id=row.id))
+                # If the backfill has made that row itself, it counted it then.
+                self._endings.append(skip._replace(id=row.id, is_counted=row.id > skip.backfill))
 
     def _add(self, skip: Ending) -> None:
-        self._skipped[id] = skip = skip._replace(id=(id := self._tx.new_id()))
+        id = self._tx.new_id()
+        self._skipped[id] = skip = skip._replace(id=id)
         self._states.add(skip.task, StepRow(id, skip.first, skip.last, "skipped", skip.reason))
         self._endings.append(skip)
         if skip.trigger is not None:
@@ -264,31 +327,27 @@ class Pipelines:
         sql = "UPDATE runs SET reason = v.reason FROM v WHERE runs.id = v.id"
         db.execute_with_rows("id reason", sql, list(self._new_reasons.items()))
         columns = "task slot cause key zone backfill rerun"
-        db.execute_with_rows(columns, "INSERT INTO queued_steps SELECT * FROM v", self._queued)
+        db.execute_with_rows(columns, _QUEUE, [(task, *step) for task, step in self._queued])
         tx.has_new_steps |= bool(self._queued)
         over = list(self._stored_joins.keys() - joins.keys())
         db.execute_with_rows("task slot", f"DELETE FROM joins WHERE {_OF_STEPS}", over)
         changed = [
-            (*step, json.dumps(sorted(parents)))
-            for step, parents in joins.items()
-            if parents != self._stored_joins.get(step)
+            (*step, json.dumps(sorted(join.succeeded)), int(join.waits))
+            for step, join in joins.items()
+            if join != self._stored_joins.get(step)
         ]
-        db.execute_with_rows("task slot content", _JOIN, changed)
+        db.execute_with_rows("task slot content waits", _JOIN, changed)
         counts = [(id, self._counts[id, True], self._counts[id, False]) for id in self._backfills]
         db.execute_with_rows("id failed skipped", _COUNT, [row for row in counts if any(row[1:])])
-
-    def _unqueue(self, by_hand: list[Ending]) -> None:
-        """Someone has run these steps before their turn came."""
-        steps = [(ending.task, ending.first) for ending in by_hand]
-        for table, only in (("joins", ""), ("queued_steps", "AND cause = 0 AND backfill = 0")):
-            sql = f"DELETE FROM {table} WHERE {_OF_STEPS} {only}"
-            self._tx.db.execute_with_rows("task slot", sql, steps)
 
 
 def record(tx: WriteTransaction, steps: Collection[Ending]) -> None:
     """Write the rows of steps that never started."""
-    claims.write_unstarted(tx, [step[:7] for step in steps], STEP)
-    claims.link_steps(tx, [(*step[:4], step.key, step.zone, step.backfill, 0) for step in steps])
+    rows = [(s.id, s.task, s.first, s.last, s.count, s.outcome, s.reason) for s in steps]
+    claims.write_unstarted(tx, rows, STEP)
+    claims.link_steps(
+        tx, [(s.id, s.task, s.first, s.last, s.key, s.zone, s.backfill, 0) for s in steps]
+    )
 
 
 def _describe(name: str, cause: Ending) -> str:

@@ -166,6 +166,11 @@ class Postgres(Database):
         text = " ".join(str(error).partition("\n")[0].split())
         if self._password:
             text = text.replace(self._password, "***").replace(unquote(self._password), "***")
+        if isinstance(error, psycopg.errors.LockNotAvailable) and self._settings:
+            return LedgerError(
+                "an open transaction has stored or cancelled that entry, and has not ended in "
+                "10 s; if it is your own, give this call its connection= too"
+            )
         # A failure to connect carries no SQLSTATE.
         refused = re.search("authentication|password|does not exist|permission denied|pg_hba", text)
         return (LedgerAccessError if refused else LedgerError)(

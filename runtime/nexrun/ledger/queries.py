@@ -77,6 +77,12 @@ def keys_of(db: Database, name: str) -> list[int]:
     return [key for (key,) in db.query("SELECT id FROM tasks WHERE name = ?", name)]
 
 
+def key_in_force(db: Database, name: str, scope: str, fingerprint: str) -> int | None:
+    sql = "SELECT id FROM tasks WHERE name = ? AND scope = ? AND fingerprint = ?"
+    key: int | None = db.value(sql, name, scope, fingerprint)
+    return key
+
+
 def zone_of(db: Database, name: str | None) -> str | None:
     """The task's zone or, without one, that of the first task."""
     sql = "SELECT zone FROM tasks WHERE name = ? OR ? ORDER BY id LIMIT 1"

@@ -20,7 +20,7 @@ _SURPLUS = f"""
     {OLDEST_FIRST} LIMIT {BATCH_ROWS}"""
 _AGED = f"""
     SELECT id FROM runs WHERE {_PRUNABLE} AND outcome <> 'succeeded'
-    AND last_slot < ? AND coalesce(finished, 0) < ? AND id < coalesce(
+    AND last_slot < ? AND coalesce(finished, started, 0) < ? AND id < coalesce(
         (SELECT id FROM runs WHERE task = ? AND slot >= ? AND started >= ?
          {OLDEST_FIRST} LIMIT 1), ?)
     {OLDEST_FIRST} LIMIT {BATCH_ROWS}"""
@@ -33,7 +33,8 @@ _ARGUMENT_SIZES = f"""
     WHERE id = run GROUP BY runs.task"""
 _DELETE_STEPS = """
     DELETE FROM steps WHERE run IN (SELECT id FROM v) AND (rerun = 0
-        OR (SELECT outcome FROM runs WHERE id = run) <> 'succeeded')"""
+        OR (SELECT outcome FROM runs WHERE id = run) <> 'succeeded') RETURNING task, slot"""
+_DELETE_JOINS = "DELETE FROM joins WHERE (task, slot) IN (SELECT * FROM v) AND waits = 0"
 _FIRST_RUNNING = """
     SELECT task + 0, min(id) FROM runs WHERE outcome = 'running' AND id < ? GROUP BY task + 0"""
 
@@ -85,7 +86,8 @@ def delete_details(db: Database, ids: Sequence[tuple[int]]) -> None:
 
     Otherwise its earlier failure, which is kept for longer, would be taken for the last word.
     """
-    db.execute_with_rows("id", _DELETE_STEPS, ids)
+    if steps := db.execute_with_rows("id", _DELETE_STEPS, ids):
+        db.execute_with_rows("task slot", _DELETE_JOINS, steps)
     for table in ("details", "entry_runs"):
         db.execute_with_rows("id", f"DELETE FROM {table} WHERE run IN (SELECT id FROM v)", ids)
 

@@ -88,7 +88,7 @@ MIGRATIONS = (
         task BIGINT NOT NULL, parent BIGINT NOT NULL, shift BIGINT NOT NULL,
         parent_shift BIGINT NOT NULL, per_run BIGINT NOT NULL, PRIMARY KEY (task, parent));
     CREATE TABLE joins (
-        task BIGINT NOT NULL, slot BIGINT NOT NULL, succeeded TEXT NOT NULL,
+        task BIGINT NOT NULL, slot BIGINT NOT NULL, succeeded TEXT NOT NULL, waits BIGINT NOT NULL,
         PRIMARY KEY (task, slot)) {clustered};
     CREATE TABLE queued_steps (
         task BIGINT NOT NULL, slot BIGINT NOT NULL, cause BIGINT NOT NULL, key TEXT NOT NULL,
@@ -97,8 +97,8 @@ MIGRATIONS = (
     CREATE TABLE steps (
         run {key} PRIMARY KEY, task BIGINT NOT NULL, slot BIGINT NOT NULL,
         last_slot BIGINT NOT NULL, key TEXT NOT NULL, zone TEXT NOT NULL,
-        backfill BIGINT NOT NULL, rerun BIGINT NOT NULL);
-    CREATE INDEX steps_of_slot ON steps (task, last_slot, slot);
+        backfill BIGINT NOT NULL, rerun BIGINT NOT NULL, is_range BIGINT NOT NULL);
+    CREATE INDEX steps_of_slot ON steps (task, is_range, last_slot);
     CREATE TABLE backfills (
         id {key} PRIMARY KEY, task BIGINT NOT NULL, first_slot BIGINT NOT NULL,
         last_slot BIGINT NOT NULL, everything BIGINT NOT NULL, total BIGINT NOT NULL,

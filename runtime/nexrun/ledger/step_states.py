@@ -16,10 +16,17 @@ Slots = tuple[int, int, int]
 """A task's key, with a first and a last slot."""
 
 # A row of `steps` that has outlasted its run stands for a success: see `retention.delete_details`.
-_STEPS = """
-    SELECT s.task, run, s.slot, s.last_slot, coalesce(outcome, 'succeeded'), coalesce(reason, '')
+# Single slots are found by theirs. Only the few rows of several need a search with an open end.
+_STEPS = " UNION ALL ".join(
+    f"""SELECT s.task, run, s.slot, s.last_slot, coalesce(outcome, 'succeeded'),
+        coalesce(reason, '')
     FROM v CROSS JOIN steps s LEFT JOIN runs ON runs.id = run
-    WHERE s.task = v.task AND s.last_slot >= v.slot AND s.slot <= v.last_slot"""
+    WHERE s.task = v.task AND s.last_slot >= v.slot AND {condition}"""
+    for condition in (
+        "is_range = 0 AND s.last_slot <= v.last_slot",
+        "is_range = 1 AND s.slot <= v.last_slot",
+    )
+)
 _OWN_SLOTS = f"""
     SELECT r.task, r.id, r.slot, r.last_slot, outcome, coalesce(reason, '') FROM v CROSS JOIN runs r
     WHERE r.task = v.task AND kind = {SCHEDULED} AND r.last_slot >= v.slot AND r.slot <= v.last_slot
@@ -27,7 +34,7 @@ _OWN_SLOTS = f"""
                           AND kind = {SCHEDULED} {NEWEST_FIRST} LIMIT 1), 0)"""
 _WITHIN = "WHERE t.task = v.task AND t.slot BETWEEN v.slot AND v.last_slot"
 _QUEUED = f"SELECT t.task, t.slot FROM v CROSS JOIN queued_steps t {_WITHIN}"
-_JOINS = f"SELECT t.task, t.slot, succeeded FROM v CROSS JOIN joins t {_WITHIN}"
+_JOINS = f"SELECT t.task, t.slot, succeeded, waits FROM v CROSS JOIN joins t {_WITHIN}"
 
 
 class StepRow(NamedTuple):
@@ -36,6 +43,14 @@ class StepRow(NamedTuple):
     last: int
     outcome: str
     reason: str = ""
+
+
+class Join(NamedTuple):
+    """For a follower of several tasks: those that have succeeded for a slot."""
+
+    succeeded: frozenset[int] = frozenset()
+    waits: bool = True
+    """False once the step has been skipped."""
 
 
 class StepStates:
@@ -51,11 +66,10 @@ class StepStates:
             for task, *row in db.execute_with_rows(columns, sql, rows):
                 self.add(task, StepRow(*row))
         self.queued: set[Step] = set(db.execute_with_rows(columns, _QUEUED, spans))
-        self.joins: dict[Step, set[int]] = {
-            (task, slot): set(json.loads(succeeded))
-            for task, slot, succeeded in db.execute_with_rows(columns, _JOINS, joins)
+        self.joins: dict[Step, Join] = {
+            (task, slot): Join(frozenset(json.loads(succeeded)), bool(waits))
+            for task, slot, succeeded, waits in db.execute_with_rows(columns, _JOINS, joins)
         }
-        """For a follower of several tasks, those that have succeeded while it waits."""
 
     def add(self, task: int, row: StepRow) -> None:
         (self._single[task, row.first] if row.first == row.last else self._ranges[task])[row.id] = (

@@ -5,10 +5,10 @@ from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from nexrun.ledger import claims, follows, pipelines
-from nexrun.ledger.database import Database
+from nexrun.ledger.database import Database, Row
 from nexrun.ledger.entry_claims import Claimed
 from nexrun.ledger.models import STEP, EntryRef
-from nexrun.ledger.pipelines import Ending
+from nexrun.ledger.pipelines import Ending, QueuedStep
 from nexrun.ledger.transaction import WriteTransaction
 
 _MAX_DROPPED_SINGLY = 1000
@@ -28,7 +28,7 @@ _OLDEST = f"SELECT {_COLUMNS} FROM queued_steps q WHERE task = ? ORDER BY task, 
 _DELETE = "DELETE FROM queued_steps WHERE (task, slot, cause) IN (SELECT * FROM v)"
 _PENDING = """(
     SELECT slot, key, zone, backfill FROM queued_steps WHERE task = ?
-    UNION ALL SELECT slot, '', '', 0 FROM joins WHERE task = ?) pending"""
+    UNION ALL SELECT slot, '', '', 0 FROM joins WHERE task = ? AND waits = 1) pending"""
 
 
 class PendingStep(NamedTuple):
@@ -36,16 +36,6 @@ class PendingStep(NamedTuple):
     key: str
     awaits: list[str]
     """The tasks that have yet to succeed. With none, it is queued."""
-
-
-class QueuedStep(NamedTuple):
-    slot: int
-    cause: int
-    """The run that it follows, where its root has no slots; otherwise 0."""
-    key: str
-    zone: str
-    backfill: int
-    rerun: int
 
 
 class Queue(NamedTuple):
@@ -92,13 +82,22 @@ def drop(tx: WriteTransaction, task: int, outcome: str, reason: str) -> list[int
     if len(rows := db.query(sql, task, task, limit)) == limit:
         sql = f"SELECT min(slot), max(slot), count(*), '', '', 0 FROM {_PENDING}"
         rows = db.query(sql, task, task)
-    steps = [
-        Ending(tx.new_id(), task, first, last, count, outcome, reason, STEP, key, zone, backfill)
-        for first, last, count, key, zone, backfill in rows
-    ]
-    pipelines.record(tx, steps)
     for table in ("queued_steps", "joins") if rows else ():
         db.query(f"DELETE FROM {table} WHERE task = ?", task)
+    return _record(tx, [(task, *row) for row in rows], outcome, reason)
+
+
+def drop_backfill(tx: WriteTransaction, id: int, reason: str) -> None:
+    sql = "DELETE FROM queued_steps WHERE backfill = ? RETURNING task, slot, slot, 1, '', '', 0"
+    _record(tx, tx.db.query(sql, id), "cancelled", reason)
+
+
+def _record(tx: WriteTransaction, rows: list[Row], outcome: str, reason: str) -> list[int]:
+    steps = [
+        Ending(tx.new_id(), task, first, last, count, outcome, reason, STEP, key, zone, backfill)
+        for task, first, last, count, key, zone, backfill in rows
+    ]
+    pipelines.record(tx, steps)
     tx.ended += (ids := [step.id for step in steps])
     return ids
 
@@ -106,21 +105,13 @@ def drop(tx: WriteTransaction, task: int, outcome: str, reason: str) -> list[int
 def pending(db: Database, tasks: Collection[int], limit: int, at: int | None) -> list[PendingStep]:
     """The oldest steps of these tasks that have no run yet; or those for one slot."""
     found, graph = [], follows.read(db)
-    where = "WHERE task = ? AND slot BETWEEN ? AND ? ORDER BY task, slot LIMIT ?"
+    where = "task = ? AND slot BETWEEN ? AND ? ORDER BY task, slot LIMIT ?"
     for task in tasks if db.format != 1 else ():
         values = task, at or 0, at or 2**62, limit
-        queued = db.query(f"SELECT slot, key FROM queued_steps {where}", *values)
+        queued = db.query(f"SELECT slot, key FROM queued_steps WHERE {where}", *values)
         found += [PendingStep(slot, key, []) for slot, key in queued]
-        for slot, succeeded in db.query(f"SELECT slot, succeeded FROM joins {where}", *values):
+        sql = f"SELECT slot, succeeded FROM joins WHERE waits = 1 AND {where}"
+        for slot, succeeded in db.query(sql, *values):
             lacking = set(graph.parents.get(task, ())).difference(json.loads(succeeded))
             found.append(PendingStep(slot, "", sorted(graph.names[key] for key in lacking)))
     return sorted(found)[:limit]
-
-
-def unfinished_keys(db: Database, task: int, slot: int) -> dict[str, str]:
-    """The keys with which the task has a step at that slot and no success; each with its zone."""
-    sql = """SELECT key, zone, coalesce(outcome, 'succeeded') FROM steps LEFT JOIN runs ON id = run
-        WHERE steps.task = ? AND steps.last_slot = ? AND key <> ''"""
-    rows = db.query(sql, task, slot)
-    done = {key for key, _, outcome in rows if outcome == "succeeded"}
-    return {key: zone for key, zone, _ in rows if key not in done or len(rows) == len(done)}

@@ -106,5 +106,5 @@ _WIDEN = """
     UPDATE runs SET last_slot = v.last_slot, count = runs.count + v.count, finished = v.finished
     FROM v WHERE runs.id = v.id"""
 _DELETE = "DELETE FROM runs WHERE id IN (SELECT id FROM v)"
-_WIDEN_STEP = "UPDATE steps SET last_slot = v.last_slot FROM v WHERE run = v.id"
+_WIDEN_STEP = "UPDATE steps SET last_slot = v.last_slot, is_range = 1 FROM v WHERE run = v.id"
 _DELETE_STEP = "DELETE FROM steps WHERE run IN (SELECT id FROM v)"

@@ -81,8 +81,7 @@ def find_slots(
 def key_in_ledger(ledger: LedgerAPI, wanted: Range) -> int | None:
     """None unless a daemon has put this very schedule in force."""
     scope = ledger.host if wanted.on_every_server and ledger.db.shared else ""
-    sql = "SELECT id FROM tasks WHERE name = ? AND scope = ? AND fingerprint = ?"
-    key: int | None = ledger.db.value(sql, wanted.task, scope, wanted.fingerprint)
+    key = queries.key_in_force(ledger.db, wanted.task, scope, wanted.fingerprint)
     return None if ledger.db.format == 1 else key
 
 
@@ -167,8 +166,16 @@ def as_json(backfill: Backfill) -> Json:
 
 
 def describe(backfill: Json) -> str:
-    done = f"{backfill['done']:,} of {plural(backfill['slots'], 'slot')}"
-    return f"backfill {backfill['id']} of {quoted(backfill['task'])} is under way, with {done} done"
+    state = {"running": "is under way", "cancelled": "was killed"}.get(backfill["outcome"])
+    which = f"backfill {backfill['id']} of {backfill['task']}"
+    return f"{which} {state or 'has ended'}: {counts(backfill)}"
+
+
+def counts(backfill: Json) -> str:
+    parts = [f"{backfill['done']:,} of {plural(backfill['slots'], 'slot')} done"]
+    parts += [f"{plural(backfill['failed'], 'run')} failed"] if backfill["failed"] else []
+    parts += [f"{plural(backfill['skipped'], 'step')} skipped"] if backfill["skipped"] else []
+    return ", ".join(parts)
 
 
 def _waits_for(ledger: LedgerAPI, backfill: Backfill) -> str | None:
@@ -176,14 +183,15 @@ def _waits_for(ledger: LedgerAPI, backfill: Backfill) -> str | None:
     if not any(node.role == "serve" for node in ledger.daemons()):
         return "no daemon is running"
     pauses, own = ledger.pauses(), follows.read(db).downstream(backfill.task_key)
-    for key, name, *_ in steps.queues(db) if pauses else ():
-        if key in own and (pause := pause_of(pauses, name, ledger.now)):
+    queued = [queue.task for queue in steps.queues(db) if queue.task_key in own]
+    for name in queued:
+        if pause := pause_of(pauses, name, ledger.now):
             return f"{quoted(name)} is {pause.describe(stored_zone(backfill.zone))}"
     ids = backfills.running_runs(db, backfill.id)
     for run in ledger.with_states(queries.rows(db, ", ".join(map(str, ids))) if ids else []):
         if run.waiting:
             return f"run {run.id} of {quoted(run.task)} waits {run.waiting}"
-    return None
+    return f"no host that has {quoted(queued[0])} has room for it" if queued and not ids else None
 
 
 def _successes(

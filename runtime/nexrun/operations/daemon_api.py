@@ -13,11 +13,11 @@ from gevent.queue import Queue
 from gevent.util import wrap_errors
 
 from nexrun.errors import NexrunError, Refused, Unavailable
-from nexrun.ledger import alerts, backfills, definitions, queries, steps
+from nexrun.ledger import alerts, backfills, definitions, queries
 from nexrun.ledger.controls import KILLED
 from nexrun.ledger.database import LedgerError
 from nexrun.ledger.entry_claims import describe_unknown
-from nexrun.ledger.models import TaskState
+from nexrun.ledger.models import EntryRef, TaskState
 from nexrun.operations import backfill, kills, listing, manual_runs
 from nexrun.operations.entries import DaemonEntries
 from nexrun.operations.ledger_api import Json, LedgerAPI, pick
@@ -240,23 +240,25 @@ class DaemonAPI:
         key: str | None = None,
         on_output: Send | None = None,
     ) -> Run:
-        """Start a run by hand. With `when`, it counts for that slot, if that is past."""
+        """Start a run by hand. With `when`, it counts for that slot, if it is one and past."""
         found = self._enabled(task)
         if self.scheduler.draining:
             raise Unavailable("the daemon is stopping, and starts nothing more")
-        if key is not None and when is None:
-            raise NexrunError("--key needs --for; to run it now with a key, use entry:add")
         try:
             now = int(self._clock.wall())
             slot = now if when is None else parse_relative(when, found.spec.zone, now, past=True)
         except ValueError as error:
             raise NexrunError(f"--for: {error}") from None
-        run, step = Run(found, slot), None
-        if when is not None and slot <= now:  # or it would stand in for a slot that is to come
-            keys: dict[str, str] = {}
-            if isinstance(found.spec.trigger, Follows):
-                keys = self._writer.read(lambda db: steps.unfinished_keys(db, found.key, slot))
-            step = manual_runs.as_step(keys, key)
+        step, spec = None, found.spec
+        if when is not None and manual_runs.repeats_a_step(spec):
+            slot, step = self._writer.read(lambda db: manual_runs.find_step(db, found, slot, key))
+        elif key is not None:
+            raise NexrunError("--key is for a follower of entries, with --for; or use entry:add")
+        elif when is not None and slot <= now and spec.trigger.effective.after(slot - 1) == slot:
+            step = EntryRef.of_step()
+            if isinstance(spec.trigger, Follows) or spec.name in self._writer.followed:
+                self._writer.read(lambda db: manual_runs.require_idle(db, found, slot))
+        run = Run(found, slot)
         run.on_output = on_output
         self.scheduler.run_manually(run, step)
         return run

@@ -34,7 +34,7 @@ def end_what_has_no_run(ledger: LedgerAPI, target: str) -> tuple[list[int], list
     ended = list(filling)
     if db.format != 1:
         with ledger.transaction() as tx:
-            ids = {run for id in filling for run in backfills.cancel(tx, id)}
+            ids = {run for id in filling for run in backfills.cancel(tx, id, KILLED)}
             ended += [id for key in keys for id in steps.drop(tx, key, "cancelled", KILLED)]
         rows += [ledger.run(str(id)) for id in sorted(ids - {row.id for row in rows})]
     if not (ended or rows):

@@ -150,6 +150,10 @@ class LedgerAPI:
         """A run by its id, or a task's latest."""
         if target.isascii() and target.isdigit():
             if (row := queries.row(self.db, int(target[:30]))) is None:
+                from nexrun.ledger import backfills
+
+                if one := backfills.get(self.db, int(target[:30])):
+                    raise NotFound(f"{one.id} is a backfill; see nexrun schedule:why {one.task}")
                 raise NotFound(
                     f"there is no run {target[:30]} in {self.where}; it may have been pruned"
                 )

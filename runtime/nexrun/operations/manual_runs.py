@@ -1,36 +1,71 @@
 """What a run by hand means for a pipeline."""
 
-from nexrun.errors import NexrunError
-from nexrun.ledger.models import EntryRef
-from nexrun.tasks.entry import parse_key
+from nexrun.errors import Refused
+from nexrun.ledger import follows, queries
+from nexrun.ledger.database import Database
+from nexrun.ledger.models import EntryRef, TaskState
+from nexrun.ledger.queries import RunRow
+from nexrun.ledger.step_states import StepStates
 from nexrun.tasks.spec import TaskSpec
 from nexrun.text import join_words, quoted
 from nexrun.triggers.times import moment_text
 from nexrun.triggers.trigger import Follows, Untimed
 
 
-def as_step(keys: dict[str, str], key: str | None) -> EntryRef:
-    """`keys` are those of its steps for that time, with their zones. A lone one is implied."""
-    if key is None and len(keys) > 1:
-        some = join_words(map(quoted, sorted(keys)[:5]), "or")
-        raise NexrunError(f"it has several runs for that time; choose one with --key, as {some}")
-    key = next(iter(keys), "") if key is None else parse_key(key)
-    return EntryRef.of_step(key, keys.get(key, ""))
+def repeats_a_step(spec: TaskSpec) -> bool:
+    """Whether `--for` must name a run that the task has had, since its root has no slots."""
+    return isinstance(spec.trigger, Follows) and isinstance(spec.trigger.root, Untimed)
+
+
+def find_step(db: Database, task: TaskState, at: int, key: str | None) -> tuple[int, EntryRef]:
+    """The slot and the key of the run that is meant. A time in whole seconds is near enough."""
+    states = StepStates(db, follows.Graph(), [(task.key, at, last := at + 999 * (not at % 1000))])
+    ids = ", ".join(str(row.id) for row in states.rows(task.key, at, last)) or "0"
+    rows = [row for row in queries.rows(db, ids) if row.count == 1 and key in (None, row.key)]
+    latest = {(row.slot, row.key): row for row in reversed(rows)}.values()
+    if not (found := [row for row in latest if row.outcome != "succeeded"] or list(latest)):
+        what = moment_text(at, task.spec.zone) + (f" with the key {quoted(key)}" if key else "")
+        raise Refused(
+            f"it has no run for {what} to repeat; schedule:why shows their times and keys"
+        )
+    if len(found) > 1:
+        some = join_words(sorted(_time_and_key(row, task.spec) for row in found)[:5], "or")
+        raise Refused(f"it has several runs for that time; choose with --for and --key: {some}")
+    if (row := found[0]).outcome == "running":
+        raise _under_way(row.id)
+    return row.slot, EntryRef.of_step(row.key or "", row.zone)
+
+
+def require_idle(db: Database, task: TaskState, slot: int) -> None:
+    """Or the step would run twice: side by side, or by its retry after its followers."""
+    states = StepStates(db, follows.read(db), [(task.key, slot, slot)])
+    for row in states.rows(task.key, slot, slot):
+        if row.outcome == "running":
+            raise _under_way(row.id)
 
 
 def note_on_followers(spec: TaskSpec, slot: int, is_for: bool, now: float) -> str | None:
-    """For a task that has followers: why they may not go on as its user expects."""
-    trigger = spec.trigger.effective
-    if isinstance(trigger, Untimed) and (is_for or not isinstance(spec.trigger, Follows)):
+    """For a task that has followers: why they will not go on."""
+    trigger, start = spec.trigger.effective, "its followers are not started, since"
+    if isinstance(trigger, Untimed) and (is_for or not repeats_a_step(spec)):
         return None
     if not is_for:
-        return "its followers are not started, since that takes --for with the slot"
+        return f"{start} that takes --for with the slot"
     if slot > now:
-        return "its followers are not started, since that time is still to come"
+        return f"{start} that time is still to come"
     if trigger.after(slot - 1) == slot:
         return None
     near = filter(None, (trigger.latest(0, slot), trigger.after(slot)))
     slots = " and ".join(moment_text(one, spec.zone) for one in near)
-    return (
-        f"{moment_text(slot, spec.zone)} is none of its slots, so it mends none; near are {slots}"
+    return f"{start} {moment_text(slot, spec.zone)} is not one of its slots; near are {slots}"
+
+
+def _time_and_key(row: RunRow, spec: TaskSpec) -> str:
+    return moment_text(row.slot, spec.zone) + (f" {quoted(row.key)}" if row.key else "")
+
+
+def _under_way(run: int) -> Refused:
+    return Refused(
+        f"run {run} for that slot is still running, or waits for a retry; "
+        f"wait for it, or first end it with: nexrun schedule:kill {run}"
     )

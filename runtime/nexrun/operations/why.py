@@ -27,10 +27,10 @@ def why(ledger: LedgerAPI, task: str, at: int | None = None) -> Json:
             f"The daemon is not running{since}. What it misses is recorded when it starts."
         )
     keys = queries.keys_of(db, task)
-    for one in backfills.running(db):
-        notes += [f"Its {backfill.describe(backfill.as_json(one))}."] * (one.task_key in keys)
+    for one in backfills.latest(db, keys, 1):
+        notes.append(f"The {backfill.describe(backfill.as_json(one))}.")
     pending = steps.pending(db, keys, _RECENT, at)
-    notes += [_pending_text(step, zone, now) for step in pending]
+    notes += [_pending_text(step, zone, now, bool(pause)) for step in pending]
     if at is None:
         rows = ledger.history(task, _RECENT)
         if not rows and not pending:
@@ -49,11 +49,11 @@ def why(ledger: LedgerAPI, task: str, at: int | None = None) -> Json:
     return {"task": task, "notes": notes, "slots": slots}
 
 
-def _pending_text(step: steps.PendingStep, zone: tzinfo, now: int) -> str:
+def _pending_text(step: steps.PendingStep, zone: tzinfo, now: int, paused: bool) -> str:
     when = moment_text(step.slot, zone, now) + (f" for {quoted(step.key)}" if step.key else "")
     if step.awaits:
         return f"{when} waits for {join_words(map(quoted, step.awaits))} to succeed."
-    return f"{when} is queued, until there is room to start it."
+    return f"{when} is queued, until {'the pause ends' if paused else 'there is room to start it'}."
 
 
 def _holding(instant: int, rows: list[RunRow]) -> list[RunRow]:

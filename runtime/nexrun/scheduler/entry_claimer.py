@@ -175,11 +175,11 @@ class EntryClaimer:
         pipelines.settle(tx)
         is_news, queues = tx.has_new_steps or self._steps_are_news, steps.queues(tx.db)
         tx.has_new_steps = self._steps_are_news = False
-        seconds = backfills.advance(tx, busy={queue.oldest.backfill for queue in queues})
+        seconds = backfills.advance(tx, queues)
         found.next_due = self._clock.wall() + self._lead_ms + 1000 * seconds
         if tx.has_new_steps:
             is_news, tx.has_new_steps, queues = True, False, steps.queues(tx.db)
-        chosen: dict[TaskState, list[steps.QueuedStep]] = {}
+        chosen: dict[TaskState, list[pipelines.QueuedStep]] = {}
         for queue in sorted(queues, key=lambda queue: (queue.task in not_admitted, queue.oldest)):
             task = self._tasks.get(name := queue.task)
             if (

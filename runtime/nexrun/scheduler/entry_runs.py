@@ -10,6 +10,7 @@ from nexrun.scheduler.dispatcher import Dispatcher
 from nexrun.scheduler.run import Run
 from nexrun.tasks.spec import TaskSpec
 from nexrun.timers.clock import Clock
+from nexrun.triggers.trigger import Follows, Untimed
 
 MAX_RUNS_OF_A_TASK = 10_000
 """In memory, those that wait for a retry included."""
@@ -48,7 +49,7 @@ class EntryRuns:
     def not_admitted(self) -> dict[str, int]:
         """By task, the runs that are about to take a copy and a place. Any thread may ask."""
         return {
-            name: sum([not (run.counted or run.due) for run in list(runs)])
+            name: sum([not (run.counted or run.due or run.waits_for) for run in list(runs)])
             for name, runs in list(self._of_task.items())
         }
 
@@ -60,11 +61,13 @@ class EntryRuns:
         """How many more runs of the task could start at once."""
         if spec.starts_in_worker and self._dispatcher.available is None:
             return 0
-        in_memory = len(self._of_task.get(spec.name, ()))
+        in_memory = self._of_task.get(spec.name, {})
+        if _takes_turns(spec) and any(not run.due for run in list(in_memory)):
+            return 0
         room = self._admission.room(
             spec, not_admitted.get(spec.name, 0), sum(not_admitted.values())
         )
-        return max(0, min(room, MAX_RUNS_OF_A_TASK - in_memory))
+        return max(0, min(room, 1 if _takes_turns(spec) else MAX_RUNS_OF_A_TASK - len(in_memory)))
 
     def has_begun(self, run: Run) -> bool:
         """Whether its current attempt has."""
@@ -88,3 +91,9 @@ class EntryRuns:
     def _expire(self, run: Run, reason: str) -> None:
         if not run.started:
             self.withdraw(run, "missed", reason)
+
+
+def _takes_turns(spec: TaskSpec) -> bool:
+    """Whether all its runs need one lock, so that claiming a second would gain nothing."""
+    has_keys = isinstance(spec.trigger.effective, Untimed) or not isinstance(spec.trigger, Follows)
+    return bool(spec.policy.locks or (spec.policy.overlap and not has_keys))

@@ -114,9 +114,10 @@ class TaskBuilder(TaskOptions):
             raise ValueError('it has no frequency; add one, such as .daily() or .every("5m")')
         if len(frequencies) > 1:
             given = join_words(f"{frequency.method}()" for frequency in frequencies)
-            raise ValueError(
-                f"it has more than one frequency, {given}; keep one, or make two tasks"
-            )
+            mend = "keep one, or make two tasks"
+            if {frequency.method for frequency in frequencies} == {"follows"}:
+                mend = 'name them in one call, as in follows("load", "rates")'
+            raise ValueError(f"it has more than one frequency, {given}; {mend}")
         zone = options.pop("timezone", None) or self._zone or machine_zone()
         if not options:
             return Timing(frequencies[0], zone)

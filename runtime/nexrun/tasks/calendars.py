@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from datetime import date, datetime, time
 from functools import lru_cache
 from typing import TYPE_CHECKING, get_args
@@ -23,6 +23,8 @@ _EXAMPLES = 'a country ("US"), a subdivision ("DE-BY") or a market ("NYSE")'
 def parse_business_days(calendar: object, closed: object, roll: object) -> BusinessRule:
     if calendar is not None and not (isinstance(calendar, str) and len(calendar) <= 100):
         raise ValueError(f"the calendar is {_EXAMPLES}, not {quoted(calendar)}")
+    if isinstance(closed, Mapping) and not closed:  # as a new holidays.US() is, until it is asked
+        raise ValueError('closed= has no dates; give a list, or name a calendar as in "US"')
     working = WorkingDays() if calendar is None else _calendar(calendar.strip())
     return BusinessRule(working, frozenset(map(_day, flatten([closed], True))), _roll(roll))
 

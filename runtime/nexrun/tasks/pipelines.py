@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from graphlib import CycleError, TopologicalSorter
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from nexrun.errors import ScheduleError
 from nexrun.tasks.task import Task, raise_all
@@ -10,6 +10,8 @@ from nexrun.text import did_you_mean, quoted, shorten
 from nexrun.triggers.describe import describe
 from nexrun.triggers.timing import resolve
 from nexrun.triggers.trigger import Follows, Untimed
+
+T = TypeVar("T")
 
 
 class _Linked(NamedTuple):
@@ -54,11 +56,16 @@ def pipeline_of(tasks: Mapping[str, Task], name: str) -> list[Task]:
         for parent in parents_of(task):
             neighbours.setdefault(parent, []).append(task.name)
             neighbours.setdefault(task.name, []).append(parent)
-    found, seen = [name], {name}
+    return [tasks[one] for one in reachable(name, neighbours)]
+
+
+def reachable(start: T, neighbours: Mapping[T, list[T]]) -> list[T]:
+    """Nearest first, beginning with `start` itself."""
+    found, seen = [start], {start}
     for one in found:
         found += (new := [other for other in neighbours.get(one, ()) if other not in seen])
         seen.update(new)
-    return [tasks[one] for one in found]
+    return found
 
 
 def _check_names(task: Task, tasks: Mapping[str, Task]) -> None:

@@ -46,6 +46,8 @@ def _time_of(text: str) -> time | None:
 def parse_moment(value: object) -> date:
     """A datetime, or a date where no time of day is given."""
     found = _moment_of(" ".join(value.upper().split())) if isinstance(value, str) else value
+    if found is None and isinstance(value, str) and re.fullmatch(r"\d{4}-\d\d-\d\d", value):
+        raise ValueError(f"there is no day {quoted(value)}; write the year, the month and the day")
     if not isinstance(found, date):
         raise ValueError(
             f"{quoted(value)} is not a date and time; "

@@ -74,7 +74,8 @@ def resolve(timing: Timing) -> tuple[Timing, Trigger]:
     if frequency.untimed is not None:
         if timing != Timing(frequency, zone):
             raise ValueError(
-                f"{frequency.method}() has no time to narrow or spread; use .when() instead"
+                f"{frequency.method}() has no time to narrow or spread; use .when() instead, "
+                "or take it out of the group that does so"
             )
         return timing, frequency.untimed
     trigger = _narrowed(timing)
@@ -137,7 +138,8 @@ def _never(timing: Timing) -> str:
         limits += [f"{method} {moment}"] if moment else []
     limits += ["business_days()"] if timing.business else []
     if limits:
-        return f"it would never run: {what} has no slot with {join_words(limits)}; change a limit"
+        mend = "change a limit" + ", or give roll=" * bool(timing.business)
+        return f"it would never run: {what} has no slot with {join_words(limits)}; {mend}"
     return f"it would never run: {what} names no day that exists; correct the day or the month"
 
 
