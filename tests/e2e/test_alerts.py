@@ -67,6 +67,7 @@ def test_an_overdue_task_alerts_once_and_a_refused_alert_is_tried_again(site, li
     assert "no run has succeeded for 100" in web.got[1].body
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("tasks", "title"), [(1, "job 0 missed a run"), (20, "20 alerts")])
 def test_missed_slots_alert_once_and_a_flood_becomes_one_message(site, listen, tasks, title):
     web = listen()
@@ -227,6 +228,7 @@ def test_dead_and_stalled_receivers_hold_up_nothing_and_no_secret_is_logged(site
     assert SECRET not in "".join(shown)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("path", "answers", "expected"),
     [
@@ -268,6 +270,7 @@ def test_a_filter_that_raises_is_a_failure_like_any_other(site):
     assert "KeyError" in wait_for(lambda: site.json("schedule:logs", "true")["traceback"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("app", "cause"),
     [

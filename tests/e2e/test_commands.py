@@ -76,6 +76,7 @@ def site(sites):
     return site
 
 
+@pytest.mark.slow
 def test_list_needs_no_daemon_and_shows_live_state_with_one(site):
     rows = site.json("schedule:list", "--from", "2027-01-01", "--count", 2)
     assert rows[0] == {
@@ -153,6 +154,7 @@ def test_a_pause_has_a_reason_survives_a_restart_and_ends(site):
     assert "Did you mean 'often'?" in site.refuses("schedule:pause", "ofetn")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("task", "place"),
     [("wait", "in wait_until_told"), ("spin", "in spin"), ("async_spin", "in spin")],
@@ -177,6 +179,7 @@ def test_kill_works_while_the_daemon_is_stopping(site):
     assert (by_hand.wait(40), daemon.process.wait(40)) == (1, 0)
 
 
+@pytest.mark.slow
 def test_the_apps_own_commands(site):
     assert "not running" in site.refuses("calls")
     assert "Count the calls." in site.run("calls", "--help").stdout
@@ -193,6 +196,7 @@ def test_the_apps_own_commands(site):
     assert site.run().stdout == "plain,greet\n"
 
 
+@pytest.mark.slow
 def test_commands_say_whether_the_daemon_is_absent_stale_held_or_frozen(site):
     assert f"not running in {site.state}" in site.run("status", code=3).stdout
     daemon = site.serve()

@@ -80,6 +80,7 @@ CRON_TZ=Asia/Tokyo
     assert (site.folder / "xdg/nexrun").is_dir() and not list(site.folder.glob("*.mail"))
 
 
+@pytest.mark.slow
 def test_reboot_lines_run_once_for_each_boot_and_a_reload_reads_edits(site):
     site.write(f"""
         from pathlib import Path

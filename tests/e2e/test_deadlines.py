@@ -116,6 +116,7 @@ async def swallows_async():
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", re.findall(r"def (\w+)", STUBBORN))
 def test_code_that_will_not_end_is_ended_or_abandoned(site, kind):
     site.write(
@@ -182,6 +183,7 @@ def test_a_timer_that_holds_the_loop_is_named_once(site):
     assert [line["callback"] for line in daemon.log("the loop is held")] == ["hog"]
 
 
+@pytest.mark.slow
 def test_a_worker_stuck_in_c_past_the_deadline_is_replaced(site):
     site.write("""
         @app.schedule

@@ -108,6 +108,7 @@ def test_a_dead_hosts_lock_is_freed_and_its_run_retried(host):
     stop_and_audit(b, a)
 
 
+@pytest.mark.slow
 def test_a_host_that_is_cut_off_lets_go_first_and_recovers(host, postgres_url):
     with Cable(postgres_url) as cable:
         a = host("a", HOLDING + TICKING, cable.url)
@@ -176,6 +177,7 @@ schedule.call(hold).name("daily").daily_at(soon).retry(2).lock("db")
         assert site.history("daily")[0]["attempt"] == 1 and len(site.notes("entered")) == 1
 
 
+@pytest.mark.slow
 def test_apps_and_environments_that_share_a_database_stay_apart(host):
     production, staging = host("a", TICKING), host("b", TICKING, serve=False)
     staging.env["NEXRUN_ENV"] = "staging"

@@ -49,6 +49,7 @@ def test_it_is_plain_python(site, preload):
     assert site.notes("unclosed") == ["flushed"]
 
 
+@pytest.mark.slow
 @BOTH
 def test_an_app_that_patches_itself_keeps_cooperative_isolated_runs(site, preload):
     site.write(f"""
@@ -222,6 +223,7 @@ def test_forked_children_have_their_own_random_numbers_unless_the_app_gave_a_see
     assert [len(set(column)) for column in columns] == [3, 3, 3, 3, 3, 1, 1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("source", "cause"),
     [
@@ -257,6 +259,7 @@ def test_a_task_added_later_fails_with_the_cause_if_the_app_cannot_be_forked(sit
     assert "shop.db, which a forked child" in site.serve().finished("job")["reason"]
 
 
+@pytest.mark.slow
 @BOTH
 def test_a_machine_zone_with_no_name_is_kept(site, tmp_path, preload):
     site.env["TZ"] = f":{shutil.copy('/usr/share/zoneinfo/Asia/Tokyo', tmp_path / 'localtime')}"

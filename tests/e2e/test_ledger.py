@@ -76,6 +76,7 @@ def test_tasks_go_on_while_the_ledger_cannot_be_written(site, fault):
     assert audit(site.history(), notes := site.notes("fast"), 100)["succeeded"] == len(notes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", [locked, full])
 def test_a_crash_while_the_ledger_cannot_be_written_doubles_no_slot(site, fault):
     site.write(FAST.replace('"100ms")', '"100ms").catch_up("1h", every=True)'))
@@ -151,6 +152,7 @@ def advance_format(site):
         db.execute("UPDATE meta SET format = 99")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("harm", "way_out"),
     [(overwrite, "backup"), (tear, "backup"), (swap, "backup"), (advance_format, "upgrade nexrun")],
@@ -168,6 +170,7 @@ def test_a_damaged_or_newer_ledger_is_left_as_it_is(site, harm, way_out):
     assert ledger.read_bytes() == before and site.notes("fast") == []
 
 
+@pytest.mark.slow
 def test_history_logs_and_why_with_and_without_a_daemon(site):
     site.write("""
         def broken():

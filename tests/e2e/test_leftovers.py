@@ -173,6 +173,7 @@ def own_pool():
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "job", ["to_thread", "shared_pool", "own_pool", "thread", "joined", "dummy_pool"]
 )

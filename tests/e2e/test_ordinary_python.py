@@ -159,6 +159,7 @@ def test_the_apps_log_handlers_miss_nothing_and_the_console_has_it_once(site, wh
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("where", ["", ".isolated()"])
 @pytest.mark.parametrize("force", [False, True])
 def test_a_job_may_set_up_logging_itself(site, where, force):

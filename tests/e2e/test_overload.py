@@ -1,3 +1,5 @@
+import pytest
+
 from tests.harness import wait_for
 
 # Forty tasks of 5 ms, due every 100 ms: twice what one core can do.
@@ -15,6 +17,7 @@ def tasks(s):
 """
 
 
+@pytest.mark.slow
 def test_overload_sheds_slots_with_a_reason_and_recovers(site):
     site.write(APP)
     daemon = site.serve()

@@ -6,6 +6,7 @@ import sys
 import zipfile
 from importlib.metadata import PathDistribution, distribution
 
+import pytest
 from packaging.requirements import Requirement
 
 from tests.harness import ROOT
@@ -45,6 +46,7 @@ def install(wheel, venv):
     return venv / "bin/nexrun"
 
 
+@pytest.mark.slow
 def test_the_wheel_holds_the_package_alone_and_serves_a_new_app(site, tmp_path, monkeypatch):
     wheel, source = build(tmp_path)
     held = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name}

@@ -119,6 +119,7 @@ def tasks(s):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("end", ["deadline", "stop", "kill -9"])
 def test_no_child_or_grandchild_is_left(site, end):
     site.write(f"DEADLINE = {5 if end == 'deadline' else 0}\n{FAMILY}")

@@ -71,6 +71,7 @@ def test_a_stop_waits_for_runs(site, number):
     assert "not running" in site.run("status", code=3).stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("body", ["wait_until_told()", "while True: pass"])
 @pytest.mark.parametrize("how", ["timeout", "second signal"])
 def test_what_is_left_is_cut_and_counts_as_a_failure(site, how, body):
@@ -88,6 +89,7 @@ def test_what_is_left_is_cut_and_counts_as_a_failure(site, how, body):
     ]
 
 
+@pytest.mark.slow
 def test_a_stop_starts_no_run_and_leaves_a_distant_retry_to_the_next_daemon(site):
     site.write("""
         def fail_later():
@@ -162,6 +164,7 @@ def test_a_one_off_commands_own_timers_fire_and_the_apps_do_not(site):
     assert (site.notes(), site.notes("go")) == ([], ["its own"])
 
 
+@pytest.mark.slow
 def test_mistakes_at_start_give_one_clear_message(site):
     assert "nexrun init" in site.refuses("serve")
     assert "no module 'absent'" in site.refuses("--app", "absent", "serve")

@@ -4,6 +4,8 @@ import re
 import runpy
 from datetime import UTC, datetime, timedelta
 
+import pytest
+
 from nexrun.testing import simulate
 from tests.harness import wait_for
 
@@ -46,6 +48,7 @@ def test_it_counts_runs_and_finds_bunches_without_running_a_job(site):
     assert site.notes() == [] and not site.state.exists()
 
 
+@pytest.mark.slow
 def test_it_reads_a_crontab_and_refuses_too_much(site):
     (site.folder / "crontab").write_text("0 9 * * mon-fri true\n* * * * * false\n")
     assert site.json(*WEEK, "--crontab", "crontab")["tasks"][0]["runs"] == 5

@@ -78,6 +78,7 @@ def test_it_is_read_as_it_is_and_then_served_whole(site, db):
     assert read(db, lambda db: db.query("SELECT * FROM locks")) == []
 
 
+@pytest.mark.slow
 def test_only_serve_migrates_a_ledger_that_an_old_daemon_is_using(site, db):
     with db.transaction():
         (old,) = nodes.not_stopped(db)
@@ -92,6 +93,7 @@ def test_only_serve_migrates_a_ledger_that_an_old_daemon_is_using(site, db):
     assert read(db, schema.format_of) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("statement", ["ALTER TABLE meta_2", "CREATE TABLE alerts", "COMMIT"])
 def test_a_migration_that_is_killed_halfway_loses_nothing(site, db, statement):
     source = f"""if True:

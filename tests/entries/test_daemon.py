@@ -55,6 +55,7 @@ def tasks(s):
     assert not (site.folder / "owned").exists()
 
 
+@pytest.mark.slow
 def test_the_commands_add_list_and_cancel(site):
     site.write(f"{ECHO}\napp.schedule(lambda s: s.call(echo).name('jobs.echo').on_demand())")
     assert "no daemon has run there" in site.refuses("entry:add", "echo")

@@ -68,7 +68,7 @@ def disturb(rig, daemons):
 
 @pytest.mark.parametrize("shared", [False, True], ids=["one host", "fleet"])
 @pytest.mark.parametrize(
-    "seed", [*range(2), *(pytest.param(n, marks=pytest.mark.slow) for n in range(2, 60))]
+    "seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 60))]
 )
 def test_none_is_doubled_lost_or_run_after_its_cancel(tmp_path, monkeypatch, capfd, seed, shared):
     monkeypatch.setattr(models, "LEASE_SECONDS", 12)

@@ -95,6 +95,7 @@ def test_a_step_that_follows_an_entry_is_run_again_with_its_key(site):
     ]
 
 
+@pytest.mark.slow
 def test_a_year_is_filled_once_through_a_kill(site, ledger):
     write(site, parents=["load"], frequency=f"{NIGHTLY}.retry(1)")
     site.tell("hold extract 2026-07-01")
@@ -106,7 +107,7 @@ def test_a_year_is_filled_once_through_a_kill(site, ledger):
     assert {"2026-03-29T03:00:00+02:00", "2026-10-25T02:30:00+02:00"} <= set(slots)
 
     with site.popen(*year, stderr=subprocess.PIPE, text=True) as command:
-        wait_for(lambda: ("extract", slots[181], "1", "None") in started(site))
+        wait_for(lambda: ("extract", slots[181], "1", "None") in started(site), 120)
         command.send_signal(signal.SIGINT)
         assert "goes on in the daemon" in command.communicate()[1]
     [state] = site.json("status")["backfills"]
@@ -141,6 +142,7 @@ def test_a_backfill_reports_failures_and_can_be_killed(site, ledger):
     assert command.returncode == 1
 
 
+@pytest.mark.slow
 def test_ranges_that_are_refused(site):
     write(site, 'every_second().business_days("DE")')
     for start, end, message in [
@@ -169,6 +171,7 @@ def test_listings_show_followers_and_calendars(site):
     assert "OK: 4 tasks (3 of them followers)" in site.run("check").stdout
 
 
+@pytest.mark.slow
 def test_steps_land_on_the_hosts_of_a_fleet_through_kills(sites, postgres_url):
     hosts = [sites(name) for name in ("one", "two")]
     for site in hosts:

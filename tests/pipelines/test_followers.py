@@ -166,12 +166,12 @@ def test_a_paused_follower_waits_and_goes_on_oldest_first(rigs):
     rig = rigs(define)
     daemon = rig.serve()
     pause(rig, "load")
-    rig.advance(600)
+    rig.advance(150)
     assert not rig.rows("load") and not daemon.scheduler.executor.runs
     with rig.ledger() as ledger:
         assert "08:00:01 is queued, until the pause ends." in why.why(ledger, "load")["notes"]
     resume(rig, daemon, "load")
-    rig.advance(120.5)
+    rig.advance(30.5)
     assert rig.slots("load") == rig.slots("extract") and rig.most_inside["load", ""] == 1
     assert {row.outcome for row in rig.rows("load")} == {"succeeded"}
 

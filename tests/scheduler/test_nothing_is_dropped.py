@@ -54,7 +54,7 @@ def disturb(rig, daemons):
 
 @pytest.mark.parametrize("shared", [False, True], ids=["one host", "fleet"])
 @pytest.mark.parametrize(
-    "seed", [*range(3), *(pytest.param(n, marks=pytest.mark.slow) for n in range(3, 60))]
+    "seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 60))]
 )
 def test_whatever_fails(tmp_path, monkeypatch, capfd, seed, shared):
     monkeypatch.setattr(models, "LEASE_SECONDS", 12)

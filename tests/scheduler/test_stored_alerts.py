@@ -69,6 +69,7 @@ def test_another_host_delivers_what_a_dead_one_could_not(rigs):
     assert rig.titles() == ["job is failing"]
 
 
+@pytest.mark.slow
 def test_trouble_comes_up_once_a_day_and_an_alert_expires(rigs):
     rig = rigs(lambda task: task("job", fails=always).every("1h"))
     rig.refusing = {"chat"}

@@ -232,7 +232,7 @@ class Pipelines:
             return
         states.joins[step] = Join(succeeded)
         if obstacle is not None:
-            self._skip(task, obstacle._replace(backfill=backfill_id))
+            self._skip(task, obstacle._replace(backfill=backfill_id, rerun=rerun))
 
     def _check_parents(
         self, task: int, slot: int, known: frozenset[int], backfill: BackfillSlot | None
@@ -305,8 +305,9 @@ class Pipelines:
         if row is None:
             self._add(skip)
         elif row.outcome == "skipped" and skip.blames_a_run and row.reason != skip.reason:
-            if row.first < row.last:
-                self._add(skip)
+            if row.first < row.last:  # which it cannot leave, so only a second try gets another
+                if skip.rerun:
+                    self._add(skip)
             elif row.id not in self._skipped and row.id not in self._new_reasons:
                 self._new_reasons[row.id] = skip.reason
                 self._states.add(skip.task, row._replace(reason=skip.reason))
