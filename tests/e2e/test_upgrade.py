@@ -25,7 +25,7 @@ def tasks(s):
 TABLES = ("tasks", "runs", "details", "daemons", "pauses", "locks")
 
 
-@pytest.fixture(params=["sqlite", "postgres"])
+@pytest.fixture(params=["sqlite", pytest.param("postgres", marks=pytest.mark.slow)])
 def db(request, site):
     """A connection to the site's ledger, which has format 1."""
     dump, url = (ROOT / f"tests/ledger/format-1-{request.param}.sql").read_text(), ""
