@@ -1,7 +1,6 @@
 """`async def` under gevent: one asyncio loop, shared by all, in a greenlet of its own."""
 
 import os
-import warnings
 from collections.abc import Awaitable, Callable, Coroutine, Generator
 from contextvars import copy_context
 from functools import cache
@@ -175,18 +174,36 @@ def _loop() -> "asyncio.AbstractEventLoop":
 
 @cache
 def adapt_asyncio() -> None:
-    import asyncio
+    from asyncio import unix_events
 
     _separate_loops()
-    # From 3.12 it opens a pidfd for a new child, which gevent may have reaped by then.
-    with warnings.catch_warnings(action="ignore"):
-        if hasattr(asyncio, "set_child_watcher"):
-            asyncio.set_child_watcher(asyncio.ThreadedChildWatcher())
+    for name in ("_PidfdChildWatcher", "_ThreadedChildWatcher"):
+        setattr(unix_events, name, _ChildWatcher)
+
+
+class _ChildWatcher:
+    """gevent reaps every child, so asyncio's own watchers would miss it, or block in `waitid`."""
+
+    def add_child_handler(self, pid: int, callback: Callable[..., object], *args: object) -> None:
+        from asyncio import get_running_loop
+
+        import gevent
+
+        def wait(loop: "asyncio.AbstractEventLoop") -> None:
+            try:
+                code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+            except ChildProcessError:
+                code = 255  # as asyncio reports a child that someone else has waited for
+            if not loop.is_closed():
+                loop.call_soon_threadsafe(callback, pid, code, *args)
+
+        gevent.spawn(wait, get_running_loop())
 
 
 def _separate_loops() -> None:
-    """asyncio keeps one running loop for a thread. Keep one for each greenlet instead."""
+    """asyncio keeps one running loop and task for a thread. Keep them for each greenlet instead."""
     from asyncio.events import _get_running_loop, _set_running_loop
+    from asyncio.tasks import _swap_current_task  # type: ignore[attr-defined]
 
     from gevent import get_hub
 
@@ -197,10 +214,12 @@ def _separate_loops() -> None:
         # Only the hub's switches count: some libraries share a loop among their own greenlets.
         if pair[1] is hub:
             if (loop := _get_running_loop()) is not None:
-                waiting[pair[0]] = loop
+                waiting[pair[0]] = loop, _swap_current_task(loop, None)
                 _set_running_loop(None)
         elif pair[1] in waiting:
-            _set_running_loop(waiting.pop(pair[1]))
+            loop, task = waiting.pop(pair[1])
+            _set_running_loop(loop)
+            _swap_current_task(loop, task)
         if before is not None:
             before(event, pair)
 

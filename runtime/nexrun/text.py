@@ -5,11 +5,18 @@ from collections.abc import Iterable
 
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 URL_PASSWORD = re.compile(r"(://[^\s/:@]{0,200}:)[^\s/]{1,500}(?=@)")
-_SECRET_PARAMETER = re.compile(
+_PARAMETER = re.compile(
     r"([?&][\w.-]{0,40}(?:pass|pwd|token|key|secret|sig|auth)[\w.-]{0,40}=)[^\s&'\"]+", re.I
+)
+# Among those: "key" and the like count only at the end of a word, so not in "keyword" or "author".
+_SECRET_NAME = re.compile(
+    r"(?i:token|secret|pwd|pass(?:w|phrase|code)|signature|auth(?:oriz|oris|ent|code))"
+    r"|(?i:key|auth|sig|pass)s?(?![a-z])"
 )
 _URL = re.compile(r"://[^\s'\"]+")
 _TOKEN = re.compile(r"(?<=[/=])(?=[\w:-]{0,200}\d)[\w:-]{20,}")
+_WORD_OR_NUMBER = r"(?:[A-Za-z][a-z]{0,13}\d{0,2}|\d{1,10})"
+_SLUG = re.compile(rf"(?=.*[g-z]){_WORD_OR_NUMBER}(?:[_-]{_WORD_OR_NUMBER}){{2,}}")
 
 
 def printable(text: str, keep: str = "") -> str:
@@ -24,12 +31,23 @@ def storable(text: str) -> str:
     return redact(text).encode(errors="backslashreplace").decode().replace("\0", "\\x00")
 
 
-def redact(text: str) -> str:
-    """Hide passwords, secret parameters and long tokens in the URLs of `text`."""
+def redact(text: str, in_doubt: bool = False) -> str:
+    """Hide passwords, secret parameters and long tokens in the URLs of `text`.
+
+    With `in_doubt`, also what only looks a little like one. Tasks' default names are made so, and
+    must never change: their history goes by them.
+    """
+
+    def token(found: re.Match[str]) -> str:
+        return "***" if in_doubt or not _SLUG.fullmatch(found[0]) else found[0]
+
+    def parameter(found: re.Match[str]) -> str:
+        return f"{found[1]}***" if in_doubt or _SECRET_NAME.search(found[1]) else found[0]
+
     if "://" in text:
         text = URL_PASSWORD.sub(r"\1***", text)
-        text = _URL.sub(lambda url: _TOKEN.sub("***", url[0]), text)
-    return _SECRET_PARAMETER.sub(r"\1***", text) if "=" in text else text
+        text = _URL.sub(lambda url: _TOKEN.sub(token, url[0]), text)
+    return _PARAMETER.sub(parameter, text) if "=" in text else text
 
 
 def shorten(text: str, limit: int) -> str:

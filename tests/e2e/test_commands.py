@@ -121,7 +121,7 @@ def test_run_by_hand_with_and_without_a_daemon(site):
     assert [run["outcome"] for run in site.history("nightly")] == ["succeeded"] * 2
     assert "Did you mean 'reports.nightly'?" in site.refuses("schedule:run", "reports.nihgtly")
     assert "Traceback" not in daemon.text()
-    assert "--for" in site.refuses("schedule:run", "nightly", "--for", "someday")
+    assert "the slot to run it for" in site.refuses("schedule:run", "nightly", "--for", "someday")
 
 
 def test_a_manual_run_streams_takes_the_lock_and_can_be_followed(site):

@@ -16,16 +16,22 @@ from nexrun.system.ipc import ask
 @click.command("schedule:pause")
 @click.argument("task", required=False)
 @click.option("--for", "seconds", type=DURATION, help="Resume by itself after this long.")
+@click.option("--until", "end", metavar="TIME", help="Resume by itself then.")
 @click.option("--reason", default="", help="Shown by schedule:why.")
 @json_option
 @click.pass_obj
 def pause(
-    context: CliContext, task: str | None, seconds: float | None, reason: str, as_json: bool
+    context: CliContext,
+    task: str | None,
+    seconds: float | None,
+    end: str | None,
+    reason: str,
+    as_json: bool,
 ) -> None:
     """Skip a task's slots, or every task's, until resumed."""
     name = _name(context, task)
     with context.ledger(writing=True) as ledger:
-        text = ledger.pause(name, seconds, reason)
+        text = ledger.pause(name, seconds, reason, end)
     _confirm(context, text, as_json)
 
 

@@ -17,6 +17,7 @@ from nexrun.operations.ledger_api import Json, row_as_json
 from nexrun.output import beyond
 from nexrun.text import printable, quoted
 from nexrun.triggers.durations import format_duration
+from nexrun.triggers.zones import machine_zone
 
 
 @click.command("schedule:history")
@@ -135,5 +136,10 @@ def why(context: CliContext, task: str, at: str | None, as_json: bool) -> None:
     if as_json:
         show_json(answer)
         return
-    for text in (f"{name}:", *answer["notes"], *(f"  {slot['text']}" for slot in answer["slots"])):
+    zone = "" if answer["timezone"] == str(machine_zone()) else f" (times in {answer['timezone']})"
+    for text in (
+        f"{name}{zone}:",
+        *answer["notes"],
+        *(f"  {slot['text']}" for slot in answer["slots"]),
+    ):
         click.echo(printable(text))

@@ -64,7 +64,7 @@ def schedule_list(
             f"Note: the running daemon lacks {plural(len(absent), 'task')} of this code, until "
             f"`nexrun reload`: {shorten(', '.join(absent), 300)}"
         )
-    rows = [*listing.rows(app.tasks.values(), statuses, after, count), *added]
+    rows = [*listing.rows(app.tasks.values(), app.tasks, statuses, after, count), *added]
     if as_json:
         show_json(rows)
     elif not rows:

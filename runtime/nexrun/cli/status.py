@@ -5,7 +5,7 @@ import sys
 import click
 
 from nexrun.cli.context import CliContext
-from nexrun.cli.display import coloured, echo, echo_err, json_option, show_json, table
+from nexrun.cli.display import coloured, echo, echo_err, json_option, plain_time, show_json, table
 from nexrun.errors import NotRunning, Unavailable
 from nexrun.system.ipc import ask
 from nexrun.text import plural, shorten
@@ -59,6 +59,11 @@ def _facts(found: dict) -> list[tuple[str, str]]:  # type: ignore[type-arg]
         if tasks := found[key]:
             each = (f"{name} {words} {', '.join(hosts)}" for name, hosts in tasks.items())
             facts.append((label, shorten("; ".join(each), 300)))
+    for name, trouble in list(found["causes"].items())[:5]:
+        since, success = (plain_time(trouble[key])[:19] for key in ("since", "last_success"))
+        facts.append((trouble["kind"].title(), f"{name}{since and f' since {since}'}"))
+        facts.append(("", shorten(trouble["cause"].partition("\n")[0], 300)))
+        facts.append(("", f"last success: {success or 'none'}"))
     for one in found["backfills"]:
         done = f"{one['done']:,} of {plural(one['slots'], 'slot')} done"
         facts.append(("Backfill", f"{one['id']}, of {one['task']}: {done}"))

@@ -6,8 +6,7 @@ So it never takes the daemons' turn to write, and locks no row that a daemon wou
 
 import time
 from collections.abc import Sequence
-from heapq import nsmallest
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from nexrun.ledger import queries, waits
 from nexrun.ledger.database import Database, Row
@@ -54,13 +53,16 @@ _WAITING = """
     AND NOT EXISTS (SELECT 1 FROM cancels WHERE run = r.run) ORDER BY 1, 2, 3 LIMIT ?"""
 """One-off entries that have been claimed, and wait for a lock or the like."""
 _FIRST = f"FROM entries WHERE {BY_TIME} AND task {{}} ORDER BY task, due LIMIT 1"
-TASKS_AND_FIRST_DUE = f"""
+# It leaps through the index from task to task, so the number of entries does not matter.
+_TASKS = f"""
     WITH RECURSIVE names(name) AS (
         SELECT (SELECT task {_FIRST.format("> ''")})
         UNION ALL
-        SELECT (SELECT task {_FIRST.format("> name")}) FROM names WHERE name IS NOT NULL)
+        SELECT (SELECT task {_FIRST.format("> name")}) FROM names WHERE name IS NOT NULL)"""
+TASKS_AND_FIRST_DUE = f"""{_TASKS}
     SELECT name, (SELECT due {_FIRST.format("= name")}) FROM names WHERE name IS NOT NULL"""
-"""It leaps through the index from task to task, so the number of entries does not matter."""
+_NEXT_DUE = f"""{_TASKS}
+    SELECT name, (SELECT due {_FIRST.format("= name AND due >= ?")}) AS next FROM names"""
 
 
 class Writable(Protocol):
@@ -175,13 +177,11 @@ def page(
     db: Database, task: str | None, prefix: str, after: Position, limit: int = PAGE_ROWS
 ) -> list[EntryRow]:
     """The next entries with a run to come, soonest first."""
-    names = [name for name, _ in db.query(TASKS_AND_FIRST_DUE)] if task is None else [task]
     rows: list[Row] = []
     sql = f"{_READ} WHERE (task, key) IN (SELECT name, key FROM v)"
     start, left = after, limit
     while left:
-        positions = (found for name in names for found in _positions(db, name, prefix, after, left))
-        first = nsmallest(left, positions)
+        first = _positions(db, task, prefix, after, left)
         read = db.execute_with_rows("name key", sql, [(name, key) for _, name, key in first])
         # Each statement sees anew, so some may have gone or moved. A short page would be the last.
         wanted = set(first)
@@ -193,22 +193,34 @@ def page(
     return _with_last_runs(db, sorted(rows + db.query(_WAITING, *values))[:limit])
 
 
-def _positions(db: Database, task: str, prefix: str, after: Position, limit: int) -> list[Position]:
+def _positions(
+    db: Database, task: str | None, prefix: str, after: Position, limit: int
+) -> list[Position]:
     """Few matching keys are found by key and sorted. Many are met soon enough in order of time."""
-    due, last_task, last_key = after
-    key = last_key if task == last_task else "" if task > last_task else "\U0010ffff" * 201
-    where = f"{BY_TIME} AND task = ? AND (due, key) > (?, ?)"
-    values: tuple[object, ...] = (task, due, key)
     if prefix:
         span = (prefix, prefix + "\U0010ffff" * 201)
-        sql = f"""(SELECT task, due, key FROM entries WHERE key >= ? AND key < ?
+        few = f"""(SELECT task, due, key FROM entries WHERE key >= ? AND key < ?
             ORDER BY key LIMIT {_MAX_SORTED_ROWS}) few"""
-        if db.value(f"SELECT count(*) FROM {sql}", *span) < _MAX_SORTED_ROWS:
-            sql = f"SELECT due, key FROM {sql} WHERE {where} ORDER BY due, key LIMIT ?"
-            return [(at, task, k) for at, k in db.query(sql, *span, *values, limit)]
-        where, values = f"{where} AND substr(key, 1, ?) = ?", (*values, len(prefix), prefix)
-    sql = f"SELECT due, key FROM entries WHERE {where} ORDER BY task, due, key LIMIT ?"
-    return [(at, task, k) for at, k in db.query(sql, *values, limit)]
+        if db.value(f"SELECT count(*) FROM {few}", *span) < _MAX_SORTED_ROWS:
+            sql = f"""SELECT due, task, key FROM {few} WHERE (task = ? OR ?)
+                AND (due, task, key) > (?, ?, ?) ORDER BY due, task, key LIMIT ?"""
+            return db.query(sql, *span, task or "", task is None, *after, limit)
+    found: list[Position] = []
+    source = f"({_NEXT_DUE}) t WHERE next IS NOT NULL"
+    tasks: list[Any] = [[0, task]] if task else db.query_as_json("next, name", source, after[0])
+    for due, name in sorted(tasks):
+        if len(found) == limit and (due, name) > found[-1][:2]:
+            break  # nor can any task after it have one for this page
+        found = sorted(found + _of_task(db, name, prefix, after, limit))[:limit]
+    return found
+
+
+def _of_task(db: Database, task: str, prefix: str, after: Position, limit: int) -> list[Position]:
+    due, last_task, last_key = after
+    key = last_key if task == last_task else "" if task > last_task else "\U0010ffff" * 201
+    sql = f"""SELECT due, key FROM entries WHERE {BY_TIME} AND task = ? AND (due, key) > (?, ?)
+        AND substr(key, 1, ?) = ? ORDER BY task, due, key LIMIT ?"""
+    return [(at, task, k) for at, k in db.query(sql, task, due, key, len(prefix), prefix, limit)]
 
 
 def _with_last_runs(db: Database, rows: list[Row]) -> list[EntryRow]:

@@ -6,14 +6,19 @@ from nexrun.ledger import alerts
 from nexrun.ledger.damping import Damper
 from nexrun.ledger.database import Row
 from nexrun.ledger.models import HEALTH, Alert, HealthChange
+from nexrun.ledger.schema import NEWEST_FIRST
 from nexrun.ledger.transaction import WriteTransaction
 
 _READ = """
     SELECT tasks.id, name, trouble, trouble_since, trouble_reason,
         quiet_until, alert_at, failures, recoveries"""
 _COLUMNS = "id trouble trouble_since reason quiet_until alert_at failures recoveries"
-_WRITE = """
-    UPDATE tasks SET trouble = v.trouble, trouble_since = v.trouble_since,
+# The last success is noted as trouble begins. Later it may lie behind a million failures.
+_WRITE = f"""
+    UPDATE tasks SET last_success = CASE WHEN coalesce(tasks.trouble_since, 0) <> v.trouble_since
+        THEN (SELECT finished FROM runs WHERE task = v.id AND outcome = 'succeeded'
+              {NEWEST_FIRST} LIMIT 1) ELSE last_success END,
+        trouble = v.trouble, trouble_since = v.trouble_since,
         trouble_reason = v.reason, quiet_until = v.quiet_until, alert_at = v.alert_at,
         failures = v.failures, recoveries = v.recoveries
     FROM v WHERE tasks.id = v.id"""

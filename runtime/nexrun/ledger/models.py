@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from datetime import tzinfo
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from nexrun.triggers.times import moment_text
+from nexrun.triggers.times import moment_text, zone_text
 
 if TYPE_CHECKING:
     from nexrun.output import RunOutput
@@ -197,9 +197,13 @@ class Pause(NamedTuple):
     until: int | None
     reason: str
 
+    @property
+    def end(self) -> float:
+        return self.until or float("inf")
+
     def describe(self, zone: tzinfo) -> str:
         until = self.until and moment_text(self.until // 1000 * 1000, zone, near=self.since)
-        when = f" until {until}" if until else ""
+        when = f" until {until} {zone_text(self.until, zone)}" if self.until else ""
         return f"paused{when}{self.reason and f': {self.reason}'}"
 
 
@@ -243,7 +247,9 @@ class Node(NamedTuple):
 
 
 def pause_of(pauses: Mapping[str, Pause], name: str, instant: float) -> Pause | None:
+    """Of the task's own pause and that of all, the one that lasts longer."""
+    found = None
     for pause in (pauses.get(name), pauses.get(EVERY_TASK)):
-        if pause is not None and (pause.until is None or instant < pause.until):
-            return pause
-    return None
+        if pause is not None and pause.end > (found.end if found else instant):
+            found = pause
+    return found

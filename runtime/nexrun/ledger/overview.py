@@ -2,14 +2,24 @@
 
 from collections.abc import Collection
 from itertools import starmap
-from typing import Any
+from typing import Any, NamedTuple
 
 from nexrun.ledger.database import Database
-from nexrun.ledger.models import SUMMARY
+from nexrun.ledger.models import HEALTH, SUMMARY
 from nexrun.ledger.queries import RunRow, row_columns
-from nexrun.ledger.schema import NEWEST_FIRST, OLDEST_FIRST
+from nexrun.ledger.schema import FAILED, NEWEST_FIRST, OLDEST_FIRST
 
 _MAX_SCANNED = 1500
+
+
+class TroubleFacts(NamedTuple):
+    name: str
+    rank: int
+    since: int | None
+    reason: str
+    last_success: float | None
+    row: int | None
+    zone: str
 
 
 def running(db: Database, by: str, now: int) -> dict[str, int]:
@@ -29,13 +39,30 @@ def waiting(db: Database) -> dict[str, int]:
     return dict(db.query_as_json("name, n", source))
 
 
-def running_rows(db: Database, name: str | None, now: int, limit: int) -> list[RunRow]:
-    ids = """
-        SELECT runs.* FROM runs CROSS JOIN tasks
-        WHERE outcome = 'running' AND tasks.id = task + 0 AND coalesce(started, 0) <= ?
-        AND (name = ? OR ?)
-        ORDER BY runs.id DESC LIMIT ?"""
-    return _rows(db, ids, now, name or "", name is None, limit)
+def wait_reasons(db: Database) -> dict[str, str]:
+    """By name, why its oldest waiting run does."""
+    source = """waits CROSS JOIN runs CROSS JOIN tasks WHERE runs.id = run AND tasks.id = task
+        AND run IN (SELECT min(run) FROM waits CROSS JOIN runs WHERE id = run GROUP BY task)"""
+    return dict(db.query_as_json("name, waits.reason", source))
+
+
+def trouble_facts(db: Database, names: Collection[str]) -> list[TroubleFacts]:
+    """A success ends any trouble, so the row that shows its cause is never far back."""
+    sql = f"""
+        SELECT t.name, trouble, trouble_since, trouble_reason, last_success, (
+            SELECT id FROM runs WHERE task = t.id AND kind <> {SUMMARY} AND CASE t.trouble
+                WHEN {HEALTH.index("failing")} THEN {FAILED}
+                WHEN {HEALTH.index("missed")} THEN outcome = 'missed' ELSE true END
+            {NEWEST_FIRST} LIMIT 1), zone
+        FROM v CROSS JOIN tasks t WHERE t.name = v.name AND trouble + 0 > 0"""
+    return list(map(TroubleFacts._make, db.execute_with_rows("name", sql, [(n,) for n in names])))
+
+
+def serving_times(db: Database) -> list[list[int]]:
+    """Each daemon's id, when it started, and when it was last known to be up; oldest first."""
+    source = "daemons WHERE role <> 'one-off'"
+    rows = db.query_as_json("id, started, coalesce(stopped, seen)", source)
+    return sorted(rows, key=lambda row: row[1])
 
 
 def last_successes(db: Database) -> dict[str, float]:
@@ -56,28 +83,44 @@ def recent(db: Database, names: Collection[str], limit: int) -> dict[str, list[R
     return found
 
 
-def activity(db: Database, names: Collection[str], since: int, step: int) -> list[list[Any]]:
+def activity(
+    db: Database, names: Collection[str], since: int, until: int, step: int, now: int
+) -> list[list[Any]]:
     """Name, start, end, outcome, count and newest id, of the runs in each step of time.
 
     Runs that were pruned, or are more than can be read quickly, have the outcome "older".
     """
-    newest = f"FROM runs WHERE task = {{key}} {NEWEST_FIRST} LIMIT"
-    columns = "id, task, kind, slot, last_slot, count, started, finished, outcome"
     each = f"""
         SELECT task, min(began) AS first, max(ended) AS last, result, sum(count) AS n, max(id) AS id
-        FROM (
-            SELECT id, task, count, CAST(coalesce(started, slot) AS BIGINT) AS began,
-                CASE WHEN started IS NULL THEN last_slot ELSE coalesce(finished, started) END
-                    AS ended,
-                CASE WHEN kind = {SUMMARY} THEN 'older' ELSE outcome END AS result
-            FROM (SELECT {columns} {newest} {_MAX_SCANNED}) newest) spans
-        WHERE ended >= {since} OR result = 'running' GROUP BY task, began / {step}, result
+        FROM ({_spans(since, until, now)}) spans GROUP BY task, began / {step}, result
         UNION ALL
         SELECT task, (SELECT slot FROM runs WHERE task = {{key}} {OLDEST_FIRST} LIMIT 1),
             slot, 'older', 0, id
-        FROM (SELECT id, task, slot {newest} 1 OFFSET {_MAX_SCANNED}) edge WHERE slot >= {since}"""
+        FROM (SELECT id, task, slot FROM runs WHERE task = {{key}} AND slot <= {until}
+              {NEWEST_FIRST} LIMIT 1 OFFSET {_MAX_SCANNED}) edge WHERE slot >= {since}"""
     source = f"({_for_each(db, names, each)}) r CROSS JOIN tasks WHERE tasks.id = r.task"
     return db.query_as_json("name, first, last, result, n, r.id", source)
+
+
+def nearest(db: Database, name: str, at: int, within: int, now: int, limit: int) -> list[int]:
+    """The ids of rows that `activity` puts near that time."""
+    sql = f"""SELECT id FROM ({_for_each(db, [name], _spans(at - within, at + within, now))}) s
+        ORDER BY result = 'succeeded', abs(began - {at}) LIMIT {limit}"""
+    return [id for (id,) in db.query(sql)]
+
+
+def _spans(since: int, until: int, now: int) -> str:
+    """For `_for_each`: when a task's rows began and ended, as far as that meets this time."""
+    return f"""SELECT * FROM (
+        SELECT id, task, count, CAST(coalesce(started, slot) AS BIGINT) AS began,
+            CAST(CASE WHEN outcome = 'running' THEN {now} WHEN started IS NULL THEN last_slot
+                 ELSE coalesce(finished, started) END AS BIGINT) AS ended,
+            CASE WHEN kind = {SUMMARY} THEN 'older' WHEN outcome <> 'running' THEN outcome
+                 WHEN EXISTS (SELECT 1 FROM waits WHERE run = id) THEN 'waiting' ELSE outcome
+            END AS result
+        FROM (SELECT id, task, kind, slot, last_slot, count, started, finished, outcome FROM runs
+              WHERE task = {{key}} AND slot <= {until} {NEWEST_FIRST} LIMIT {_MAX_SCANNED}) newest
+        ) timed WHERE ended >= {since} AND began <= {min(until, now)}"""
 
 
 def _for_each(db: Database, names: Collection[str], sql: str) -> str:

@@ -9,6 +9,8 @@ from nexrun.ledger.database import Database
 from nexrun.ledger.models import ENTRY, HEALTH, IN_SLOT_ORDER, MANUAL, SCHEDULED, STEP, SUMMARY
 from nexrun.ledger.schema import FAILED, NEWEST_FIRST, OLDEST_FIRST
 
+_MAX_SCANNED = 20_000
+
 
 class RunRow(NamedTuple):
     """A row of the history: one run, or `count` slots from `slot` through `last_slot`."""
@@ -133,11 +135,34 @@ def around(db: Database, key: int, instant: int) -> list[RunRow]:
     return before + rows(db, sql, key, before[0].id if before else 0)
 
 
-def others_at(db: Database, key: int, instant: int) -> list[RunRow]:
-    """The newest rows for that instant among those that `around` leaves out."""
-    sql = f"""SELECT id FROM runs WHERE task = ? AND slot <= ? AND last_slot >= ?
-        AND NOT {IN_SLOT_ORDER} {NEWEST_FIRST} LIMIT 50"""
-    return rows(db, sql, key, instant, instant)
+def others_at(db: Database, key: int, first: int, last: int) -> list[RunRow]:
+    """The newest rows for that time among those that `around` leaves out, as runs by hand are."""
+    sql = f"""SELECT id FROM (
+            SELECT id, kind, last_slot, started, finished FROM runs WHERE task = ? AND slot <= ?
+            {NEWEST_FIRST} LIMIT {_MAX_SCANNED}) newest
+        WHERE NOT {IN_SLOT_ORDER}
+        AND (last_slot >= ? OR (finished >= ? AND started <= ?)) LIMIT 50"""
+    found = rows(db, sql, key, last, first, first, last)
+    if db.format != 1:  # however many have come since
+        sql = "SELECT run FROM steps WHERE task = ? AND is_range = 0 AND last_slot BETWEEN ? AND ?"
+        found += rows(db, f"{sql} LIMIT 50", key, first, last)
+    return sorted(set(found), reverse=True)
+
+
+def ids_at(db: Database, task: int, slot: int, key: str | None) -> list[int]:
+    """The runs for that slot of a task that has none of its own: an entry's, or by hand."""
+    if key is not None:
+        sql = """SELECT run FROM entry_runs e CROSS JOIN runs CROSS JOIN tasks
+            WHERE key = ? AND tasks.id = ? AND e.task = name AND runs.id = run AND slot = ?"""
+        return [id for (id,) in db.query(sql, key, task, slot)]
+    sql = f"SELECT id FROM runs WHERE task = ? AND slot = ? {NEWEST_FIRST} LIMIT 1"
+    return [id for (id,) in db.query(sql, task, slot)]
+
+
+def of_entry(db: Database, task: str, key: str, limit: int) -> list[RunRow]:
+    sql = """SELECT run FROM entry_runs WHERE task = ? AND key = ?
+        ORDER BY key DESC, task DESC, run DESC LIMIT ?"""
+    return rows(db, sql, task, key, limit)
 
 
 def arguments(db: Database, run: RunRow) -> str | None:

@@ -39,7 +39,7 @@ MIGRATIONS = (
     CREATE TABLE kills (run {key} PRIMARY KEY, reason TEXT NOT NULL, stack TEXT)
     """,
     # Each table needs a primary key, or a publication of all tables forbids updating it.
-    # `runs` is not touched, so this takes no longer for a long history.
+    # `runs` is not touched, so only the history of tasks in trouble adds to its time.
     """
     CREATE TABLE meta_2 (
         id BIGINT PRIMARY KEY, format BIGINT NOT NULL, next_run BIGINT NOT NULL,
@@ -57,6 +57,13 @@ MIGRATIONS = (
     ALTER TABLE tasks ADD COLUMN alert_at BIGINT;
     ALTER TABLE tasks ADD COLUMN failures BIGINT NOT NULL DEFAULT 0;
     ALTER TABLE tasks ADD COLUMN recoveries BIGINT NOT NULL DEFAULT 0;
+    ALTER TABLE tasks ADD COLUMN last_success DOUBLE PRECISION;
+    UPDATE tasks SET last_success = (
+        SELECT max(finished) FROM runs WHERE task = tasks.id AND outcome = 'succeeded')
+        WHERE trouble > 0;
+    UPDATE tasks SET trouble_since = (
+        SELECT min(slot) FROM runs WHERE task = tasks.id AND slot > coalesce(last_success, 0)
+        AND outcome IN ('failed', 'timed_out', 'interrupted', 'missed')) WHERE trouble > 0;
     UPDATE tasks SET alert_at = (SELECT max(seen) FROM daemons) + 86400000 WHERE trouble > 0;
     CREATE INDEX tasks_contested ON tasks (id) WHERE contested = 1;
     CREATE INDEX tasks_to_alert ON tasks (alert_at) WHERE alert_at IS NOT NULL;

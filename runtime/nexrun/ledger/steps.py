@@ -102,6 +102,10 @@ def _record(tx: WriteTransaction, rows: list[Row], outcome: str, reason: str) ->
     return ids
 
 
+def count_pending(db: Database, task: int) -> int:
+    return int(db.value(f"SELECT count(*) FROM {_PENDING}", task, task))
+
+
 def pending(db: Database, tasks: Collection[int], limit: int, at: int | None) -> list[PendingStep]:
     """The oldest steps of these tasks that have no run yet; or those for one slot."""
     found, graph = [], follows.read(db)

@@ -155,6 +155,7 @@ def as_json(backfill: Backfill) -> Json:
         "task": backfill.task,
         "from": iso(backfill.first_slot, zone),
         "to": iso(backfill.last_slot, zone),
+        "timezone": backfill.zone,
         "all": bool(backfill.everything),
         "outcome": backfill.outcome,
         "slot": iso(backfill.slot, zone),

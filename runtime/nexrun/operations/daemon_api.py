@@ -2,7 +2,7 @@
 
 import heapq
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from datetime import tzinfo
 from itertools import islice
@@ -17,10 +17,11 @@ from nexrun.ledger import alerts, backfills, definitions, queries
 from nexrun.ledger.controls import KILLED
 from nexrun.ledger.database import LedgerError
 from nexrun.ledger.entry_claims import describe_unknown
-from nexrun.ledger.models import EntryRef, TaskState
+from nexrun.ledger.models import HEALTH, EntryRef, TaskState
 from nexrun.operations import backfill, kills, listing, manual_runs
 from nexrun.operations.entries import DaemonEntries
 from nexrun.operations.ledger_api import Json, LedgerAPI, pick
+from nexrun.operations.troubles import Trouble, explain
 from nexrun.protocol.messages import Answer, CommandOutput, MoreOutput
 from nexrun.scheduler.events import Event
 from nexrun.scheduler.run import Run
@@ -41,7 +42,7 @@ _NOTABLE_HOLD_SECONDS = 1.0
 """A shorter hold is not worth an operator's notice."""
 _LEDGER_TIMEOUT_SECONDS = 1.5
 _YIELD_EVERY_SECONDS = 0.003
-_MAX_LISTED = 1000
+_MAX_LISTED, _MAX_EXPLAINED = 1000, 50
 _MAX_UNSENT_LEN = 16 * 1024 * 1024
 _LOST = "\n[... printed faster than it could be sent ...]\n"
 
@@ -126,6 +127,7 @@ class DaemonAPI:
         stored: dict[str, alerts.Undelivered] = {}
         differing = definitions.Disagreements({}, {})
         filling: list[backfills.Backfill] = []
+        causes: dict[str, Trouble] = {}
         self.probe_worker(_NOTABLE_HOLD_SECONDS)
         try:
             if error is None:
@@ -140,18 +142,16 @@ class DaemonAPI:
                             backfills.running(r.db),
                         )
                     )
+                    troubles = {n: kind for n, kind in troubles.items() if n in scheduler.tasks}
+                    worst = sorted(troubles, key=lambda n: -HEALTH.index(troubles[n]))[
+                        :_MAX_EXPLAINED
+                    ]
+                    explained = self.read(lambda ledger: explain(ledger, worst)) if worst else {}
+                    causes = {name: explained[name] for name in worst if name in explained}
         except NexrunError as failure:
             error = failure
 
-        troubles = {name: kind for name, kind in troubles.items() if name in scheduler.tasks}
-        problems = self._problems(error, troubles)
-        undelivered = {n: stored[r] for n, r in enumerate(writer.receivers, 1) if r in stored}
-        for number, (count, since, tries) in undelivered.items():
-            if tries:
-                span = format_duration(round((self._clock.wall() - since) / 1000))
-                problems.append(
-                    f"{plural(count, 'alert')} undelivered to URL number {number}, for {span}"
-                )
+        problems = [*self._problems(error, troubles), *self.undelivered_alerts(stored)]
         report = worker.report if worker else {}
         return {
             "state": "unhealthy" if problems else "healthy",
@@ -166,7 +166,7 @@ class DaemonAPI:
             "tasks": len(scheduler.tasks),
             "running": len(scheduler.executor.runs),
             "waiting": sum(run.waiting is not None for run in scheduler.executor.runs),
-            "undelivered_alerts": sum(one.count for one in undelivered.values()),
+            "undelivered_alerts": sum(stored[r].count for r in writer.receivers if r in stored),
             "disagreeing": dict(islice(differing.schedules.items(), _MAX_LISTED)),
             "lacking": dict(islice(differing.missing.items(), _MAX_LISTED)),
             "backfills": list(map(backfill.as_json, filling)),
@@ -175,9 +175,22 @@ class DaemonAPI:
             "set_aside": report.get("abandoned", 0),
             "held": self.holds(),
             "troubles": dict(islice(troubles.items(), _MAX_LISTED)),
+            "causes": {name: trouble.as_json() for name, trouble in causes.items()},
             "paused": paused[:_MAX_LISTED],
             "daemons": [{"host": d.host, "pid": d.pid, "role": d.role} for d in daemons],
         }
+
+    def undelivered_alerts(self, stored: Mapping[str, alerts.Undelivered]) -> list[str]:
+        """A sentence for each receiver that has refused one."""
+        return [
+            f"{plural(one.count, 'alert')} undelivered to URL number {number}, "
+            f"for {format_duration(round((self._clock.wall() - one.since) / 1000))}"
+            for number, receiver in enumerate(self._writer.receivers, 1)
+            if (one := stored.get(receiver)) and one.tries
+        ]
+
+    def unknown_tasks(self) -> list[str]:
+        return sorted(self.scheduler.entries.unknown_tasks - self.scheduler.tasks.keys())[:5]
 
     def holds(self) -> list[Json]:
         """Each worker that is held, those that have been replaced for it too."""
@@ -200,7 +213,7 @@ class DaemonAPI:
         added = [spec for spec in self.yielding(list(specs.values())) if spec.name not in skip]
         statuses = self.read(listing.statuses) if added else listing.TaskStatuses(after)
         absent = [{"absent": name} for name in self.yielding(known) if name not in specs]
-        return [*self.yielding(listing.rows(added, statuses, after, count)), *absent]
+        return [*self.yielding(listing.rows(added, specs, statuses, after, count)), *absent]
 
     def top(self) -> Json:
         """The status with the runs that are running, the latest results and the next slots."""
@@ -248,7 +261,7 @@ class DaemonAPI:
             now = int(self._clock.wall())
             slot = now if when is None else parse_relative(when, found.spec.zone, now, past=True)
         except ValueError as error:
-            raise NexrunError(f"--for: {error}") from None
+            raise NexrunError(f"the slot to run it for: {error}") from None
         step, spec = None, found.spec
         if when is not None and manual_runs.repeats_a_step(spec):
             slot, step = self._writer.read(lambda db: manual_runs.find_step(db, found, slot, key))
@@ -308,13 +321,11 @@ class DaemonAPI:
             "exit_code": run.result.exit_code if run.result else 1,
         }
 
-    def pause(self, task: str | None, seconds: float | None = None, reason: str = "") -> str:
-        name = task and self.name(task)
-        return self._write(lambda ledger: ledger.pause(name, seconds, reason))
+    def pause(self, task: str | None, seconds: float | None, reason: str, end: str | None) -> str:
+        return self._write(lambda ledger: ledger.pause(task, seconds, reason, end))
 
     def resume(self, task: str | None) -> str:
-        name = task and self.name(task)
-        return self._write(lambda ledger: ledger.resume(name))
+        return self._write(lambda ledger: ledger.resume(task))
 
     def kill(self, target: str) -> list[Json]:
         """Cancel a run, or all of a task's, on whichever host; and wait to see them end."""
@@ -356,7 +367,7 @@ class DaemonAPI:
 
     def _enabled(self, task: str) -> TaskState:
         if (found := self.scheduler.tasks.get(name := self.name(task))) is None:
-            raise NexrunError(f"{quoted(name)} does not run in this environment; see NEXRUN_ENV")
+            raise NexrunError(f"{quoted(name)} does not run in this environment (NEXRUN_ENV)")
         return found
 
     def _note_on_followers(self, run: Run, is_for: bool) -> str | None:
@@ -381,7 +392,7 @@ class DaemonAPI:
                 if stuck := sum(run not in (None, holder) for run in old.runs.values()):
                     where = f"an earlier worker, which is held by {old.describe_holder()}"
                     problems.append(f"{plural(stuck, 'run')} stuck in {where}")
-        for name in sorted(self.scheduler.entries.unknown_tasks - self.scheduler.tasks.keys())[:5]:
+        for name in self.unknown_tasks():
             # Looking for a near miss among thousands of names would delay the schedule.
             known = list(self.scheduler.tasks)
             problems.append(get_hub().threadpool.apply(describe_unknown, (name, known)))

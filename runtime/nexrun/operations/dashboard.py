@@ -1,33 +1,40 @@
-"""What the dashboard and the JSON API show: a page of tasks, a task, runs, a run."""
+"""What the dashboard and the JSON API show: a page of tasks, a task, runs, a run, entries."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from datetime import tzinfo
+from functools import partial
 from itertools import chain, islice
 from typing import NamedTuple, TypeVar
 
 from nexrun.errors import NexrunError, NotFound
-from nexrun.ledger import definitions, overview, queries
+from nexrun.ledger import alerts, backfills, definitions, entries, overview, queries, run_search
 from nexrun.ledger.database import LedgerError
 from nexrun.ledger.definitions import Disagreements
-from nexrun.ledger.models import HEALTH, Node, Pause, pause_of
+from nexrun.ledger.entries import EntryRow
+from nexrun.ledger.models import EVERY_TASK, HEALTH, Node, Pause, pause_of
 from nexrun.ledger.queries import Details, RunRow
-from nexrun.operations import listing
+from nexrun.ledger.run_search import NO_LIMIT, RunFilter, RunPage
+from nexrun.operations import backfill, listing, previews, timeline, troubles
 from nexrun.operations.daemon_api import DaemonAPI
+from nexrun.operations.entries import read_position, write_position
 from nexrun.operations.ledger_api import Json, LedgerAPI
 from nexrun.operations.listing import TaskStatuses
+from nexrun.operations.pipelines import StepView, steps_beside
+from nexrun.operations.timeline import Mark, Outlook, Window
+from nexrun.operations.troubles import Trouble
 from nexrun.operations.why import why
 from nexrun.tasks.spec import TaskSpec
 from nexrun.text import quoted
-from nexrun.triggers.times import parse_relative
+from nexrun.triggers.trigger import Follows, OnDemand
 from nexrun.triggers.zones import machine_zone
 
 T = TypeVar("T")
 
-TASK_FILTERS = ("all", "trouble", "running", "paused")
-RUN_FILTERS = ("all", "failed", "running")
+TASK_FILTERS = ("all", "trouble", "running", "waiting", "paused")
 _RECENT = 24
+_ENTRIES_A_PAGE = 50
 
 
 class TaskSearch(NamedTuple):
@@ -37,9 +44,14 @@ class TaskSearch(NamedTuple):
 
 
 class RunSearch(NamedTuple):
+    """`since` and `until` are as they were typed."""
+
     task: str | None
     show: str
     limit: int
+    since: str = ""
+    until: str = ""
+    before: int = NO_LIMIT
 
 
 class TaskView(NamedTuple):
@@ -47,10 +59,16 @@ class TaskView(NamedTuple):
 
     task: TaskSpec
     row: Json
-    trouble: str | None
+    trouble: Trouble | None
     pause: Pause | None
+    """Of its own and that of all, the longer."""
+    has_own_pause: bool
     running: int
+    waiting: int
+    """How many of those."""
+    wait_reason: str | None
     recent: list[RunRow]
+    outlook: Outlook
 
 
 class TaskPage(NamedTuple):
@@ -60,6 +78,15 @@ class TaskPage(NamedTuple):
     counts: dict[str, int]
     page: int
     pages: int
+    trouble_left_out: int
+    """By the words."""
+
+
+class RunView(NamedTuple):
+    row: RunRow
+    details: Details
+    arguments: str | None
+    steps: list[StepView]
 
 
 class Dashboard:
@@ -89,64 +116,90 @@ class Dashboard:
 
     def defined(self, name: str) -> TaskSpec:
         """Only the exact name: looking for a near one among thousands would hold the loop."""
-        if (task := self.operations.scheduler.specs.get(name)) is None:
+        if (task := self._scheduler.specs.get(name)) is None:
             raise NotFound(f"there is no task {quoted(name)}")
         return task
+
+    def own_pause(self, name: str) -> Pause | None:
+        pause = self._scheduler.writer.pauses.get(name)
+        return pause if pause and pause.end > self.now() else None
+
+    def paused_and_removed(self) -> list[str]:
+        names = self._scheduler.writer.pauses.keys() - {EVERY_TASK}
+        return sorted(n for n in names if n not in self._scheduler.specs and self.own_pause(n))[:50]
 
     def task_page(self, search: TaskSearch, size: int = 50) -> TaskPage:
         """A page of tasks: the worst trouble first, and otherwise in the order of the code."""
         statuses, words = self._statuses(), search.words.casefold().split()
-        troubles, running, pauses = statuses.troubles, statuses.running, statuses.pauses
-        counts = dict.fromkeys(TASK_FILTERS, 0)
-        ranks: dict[str | None, list[TaskSpec]] = {kind: [] for kind in (*HEALTH[::-1], None)}
-        for task in self.operations.yielding(list(self.operations.scheduler.specs.values())):
-            name = task.name
-            if words:
-                text = f"{name} {task.policy.description}".casefold()
-                if not all(map(text.__contains__, words)):
-                    continue
-            paused = bool(pauses and pause_of(pauses, name, statuses.now))
-            shown = False
-            for kind, fits in zip(
-                TASK_FILTERS, (True, name in troubles, name in running, paused), strict=True
-            ):
-                if fits:
-                    counts[kind] += 1
-                    shown |= kind == search.show
-            if shown:
-                ranks[troubles.get(name)].append(task)
-        tasks = list(chain(*ranks.values()))
+        specs, in_trouble, left_out = list(self._scheduler.specs.values()), statuses.troubles, 0
+        if words:
+            matching = [task for task in self.operations.yielding(specs) if _matches(task, words)]
+            left_out = sum(task.name in in_trouble for task in specs)
+            left_out, specs = left_out - sum(t.name in in_trouble for t in matching), matching
+        now, pauses, waiting = statuses.now, statuses.pauses, statuses.waiting
+        running = {name for name, n in statuses.running.items() if n > waiting.get(name, 0)}
+        paused = {name for name, pause in pauses.items() if pause.end > now}
+        chosen = {
+            "all": specs,
+            "trouble": [task for task in specs if task.name in in_trouble],
+            "running": [task for task in specs if task.name in running],
+            "waiting": [task for task in specs if task.name in waiting],
+            "paused": specs if EVERY_TASK in paused else [t for t in specs if t.name in paused],
+        }
+        ranks = {kind: -rank for rank, kind in enumerate(HEALTH)}
+        tasks = sorted(
+            chosen[search.show], key=lambda task: ranks[in_trouble.get(task.name, HEALTH[0])]
+        )
         pages = max(1, -(-len(tasks) // size))
         page = min(search.page, pages)
         views = self._views(tasks[(page - 1) * size : page * size], statuses)
-        return TaskPage(views, counts, page, pages)
+        return TaskPage(
+            views, {show: len(its) for show, its in chosen.items()}, page, pages, left_out
+        )
 
     def task_view(self, name: str) -> TaskView | None:
         """None for a task that only the ledger knows: it was removed, or is another host's."""
-        if name not in self.operations.scheduler.specs and self.read(
-            lambda ledger: queries.keys_of(ledger.db, name)
+        if name not in self._scheduler.specs and (
+            self.own_pause(name) or self.read(lambda ledger: queries.keys_of(ledger.db, name))
         ):
             return None
         return self._views([self.defined(name)], self._statuses())[0]
 
+    def marks(
+        self, views: Sequence[TaskView], window: Window
+    ) -> tuple[list[list[Mark]], list[Window]]:
+        """For each of these tasks; and the outages."""
+        names = [view.task.name for view in views]
+        past, outages, now = self.read(
+            lambda r: (timeline.past(r, names, window), timeline.outages(r, window), r.now)
+        )
+        each = self.operations.yielding(views)
+        return [past[v.task.name] + timeline.coming(v.outlook, window, now) for v in each], outages
+
     def why(self, name: str, at: str) -> Json:
-        def ask(ledger: LedgerAPI) -> Json:
-            try:
-                zone = ledger.zone(name)
-                instant = parse_relative(at, zone, ledger.now, past=True) if at else None
-            except ValueError as error:
-                raise NexrunError(str(error)) from None
-            return why(ledger, name, instant)
+        return self.read(lambda r: why(r, name, r.moment(at, name, past=True) if at else None))
 
-        return self.read(ask)
+    def runs(self, search: RunSearch, to_the_limit: bool = False) -> RunPage:
+        """With `to_the_limit`, it goes on until the page is full or the history ends."""
 
-    def runs(self, search: RunSearch) -> list[RunRow]:
-        task, show, limit = search
-        if show == "running":
-            return self.read(
-                lambda r: r.with_states(overview.running_rows(r.db, task, r.now, limit))
+        def read(ledger: LedgerAPI, before: int, limit: int) -> RunPage:
+            task, show, _, since, until, _ = search
+            wanted = RunFilter(
+                show,
+                ledger.moment(since, task, past=True) if since else 0,
+                ledger.moment(until, task, past=True, end_of_day=True) if until else NO_LIMIT,
+                before,
             )
-        return self.read(lambda ledger: ledger.history(task, limit, failed=show == "failed"))
+            keys = None if task is None else queries.keys_of(ledger.db, task)
+            rows, older = run_search.page(ledger.db, keys, wanted, limit)
+            begun = [row for row in rows if show != "running" or (row.started or 0) <= ledger.now]
+            return RunPage(ledger.with_states(begun), older)
+
+        rows, older = self.read(lambda ledger: read(ledger, search.before, search.limit))
+        while to_the_limit and older and len(rows) < search.limit:
+            more, older = self.read(partial(read, before=older, limit=search.limit - len(rows)))
+            rows += more
+        return RunPage(rows, older)
 
     def recent(self, names: Sequence[str], limit: int) -> dict[str, list[RunRow]]:
         def read(ledger: LedgerAPI) -> dict[str, list[RunRow]]:
@@ -156,25 +209,77 @@ class Dashboard:
 
         return self.read(read)
 
-    def disagreements(self) -> Disagreements:
-        with suppress(LedgerError):
-            return self.read(lambda ledger: definitions.disagreements(ledger.db))
-        return Disagreements({}, {})
+    def run(self, id: int) -> RunView:
+        def read(ledger: LedgerAPI) -> RunView:
+            db, row = ledger.db, ledger.run(str(id))
+            details, arguments = queries.details(db, id), queries.arguments(db, row)
+            return RunView(row, details, arguments, steps_beside(ledger, row))
 
-    def run(self, id: int) -> tuple[RunRow, Details]:
-        return self.read(lambda r: (row := r.run(str(id)), queries.details(r.db, row.id)))
+        return self.read(read)
+
+    def entries(
+        self, task: str | None, prefix: str, after: str
+    ) -> tuple[list[EntryRow], str | None]:
+        """Also returns the `after` of the next page."""
+        start, size = read_position(after), _ENTRIES_A_PAGE
+        rows = self.read(lambda ledger: entries.page(ledger.db, task, prefix, start, size + 1))
+        return rows[:size], write_position(rows[size - 1]) if rows[size:] else None
+
+    def entry(self, task: str, key: str) -> tuple[EntryRow, list[RunRow]]:
+        """With its latest runs."""
+        entry, runs = self.read(
+            lambda r: (
+                entries.get(r.db, task, key),
+                r.with_states(queries.of_entry(r.db, task, key, 25)),
+            )
+        )
+        if entry is None:
+            raise NotFound(f"{quoted(task)} has no entry {quoted(key)}")
+        return entry, runs
+
+    def followers(self, name: str) -> list[str]:
+        if name not in self._scheduler.writer.followed:
+            return []
+        specs = list(self._scheduler.specs.values())
+        return [s.name for s in specs if isinstance(s.trigger, Follows) and name in s.trigger.names]
+
+    def backfills(
+        self, task: str | None = None, limit: int = 20, only_running: bool = False
+    ) -> list[Json]:
+        """The latest, newest first."""
+
+        def read(ledger: LedgerAPI) -> list[Json]:
+            keys = None if task is None else queries.keys_of(ledger.db, task)
+            db = ledger.db
+            found = backfills.running(db) if only_running else backfills.latest(db, keys, limit)
+            return [backfill.progress(ledger, one.id) for one in found[:limit]]
+
+        return self._read_or([], read)
+
+    def preview(self, action: str, target: str) -> list[str]:
+        if action == "kill":
+            return self._read_or([], lambda ledger: previews.of_kill(ledger, target))
+        most = self._scheduler.executor.admission.max_copies(spec := self.defined(target))
+        return self._read_or([], lambda ledger: previews.of_run(ledger, spec, most))
+
+    def undelivered_alerts(self) -> list[str]:
+        if not self._scheduler.writer.receivers:
+            return []
+        return self.operations.undelivered_alerts(
+            self._read_or({}, lambda r: alerts.undelivered(r.db))
+        )
+
+    def disagreements(self) -> Disagreements:
+        return self._read_or(Disagreements({}, {}), lambda r: definitions.disagreements(r.db))
 
     def hosts(self) -> list[tuple[Node, int]]:
         """The living daemons of a fleet, each with the number of runs running on its host."""
-        with suppress(LedgerError):
-            if self._scheduler.writer.db.shared:
-                nodes, running = self.read(
-                    lambda r: (r.daemons(), overview.running(r.db, "host", r.now))
-                )
-                return [
-                    (node, running.get(node.host, 0)) for node in nodes if node.role != "one-off"
-                ]
-        return []
+
+        def read(ledger: LedgerAPI) -> list[tuple[Node, int]]:
+            running = overview.running(ledger.db, "host", ledger.now)
+            return [(n, running.get(n.host, 0)) for n in ledger.daemons() if n.role != "one-off"]
+
+        return self._read_or([], read) if self._scheduler.writer.db.shared else []
 
     def task_health(self) -> tuple[Mapping[str, float], Mapping[str, str]]:
         """Each task's last success and its trouble; as last seen, while the ledger is down."""
@@ -183,6 +288,11 @@ class Dashboard:
                 lambda r: (overview.last_successes(r.db), queries.troubles(r.db))
             )
         return self._task_health
+
+    def _read_or(self, if_down: T, fn: Callable[[LedgerAPI], T]) -> T:
+        with suppress(LedgerError):
+            return self.read(fn)
+        return if_down
 
     def _statuses(self) -> TaskStatuses:
         """Without the ledger, what this daemon knows: enough to find a run and kill it."""
@@ -200,23 +310,39 @@ class Dashboard:
         )
 
     def _views(self, tasks: list[TaskSpec], statuses: TaskStatuses) -> list[TaskView]:
-        names = [task.name for task in tasks]
+        names, specs, now = [task.name for task in tasks], self._scheduler.specs, statuses.now
         recent = {} if self._scheduler.writer.error else self.recent(names, _RECENT)
+        troubled = [name for name in names if name in statuses.troubles]
+        causes = self.read(lambda ledger: troubles.explain(ledger, troubled)) if troubled else {}
+        waits = not statuses.waiting.keys().isdisjoint(names)
+        reasons = self.read(lambda ledger: overview.wait_reasons(ledger.db)) if waits else {}
         last = {
             row.task: row
             for its_rows in recent.values()
             for row in reversed(its_rows)
             if row.outcome != "running"
         }
-        rows = listing.rows(tasks, statuses._replace(last=last), statuses.now, 1)
+        rows = listing.rows(tasks, specs, statuses._replace(last=last), now, 1)
         return [
             TaskView(
                 task,
                 row,
-                statuses.troubles.get(task.name),
-                pause_of(statuses.pauses, task.name, statuses.now),
-                statuses.running.get(task.name, 0),
-                recent.get(task.name, []),
+                causes.get(name := task.name),
+                pause_of(statuses.pauses, name, now),
+                name in statuses.pauses and statuses.pauses[name].end > now,
+                statuses.running.get(name, 0),
+                statuses.waiting.get(name, 0),
+                reasons.get(name),
+                its_rows := recent.get(name, []),
+                Outlook(
+                    OnDemand() if row["state"] == "disabled" else task.trigger.effective,
+                    statuses.paused_until(task, specs),
+                    timeline.usual_duration_ms(its_rows),
+                ),
             )
             for task, row in self.operations.yielding(zip(tasks, rows, strict=True))
         ]
+
+
+def _matches(task: TaskSpec, words: list[str]) -> bool:
+    return all(map(f"{task.name} {task.policy.description}".casefold().__contains__, words))

@@ -15,7 +15,7 @@ from nexrun.client.connections import FileConnection, ServerConnections
 from nexrun.client.store import LedgerStore
 from nexrun.errors import NexrunError, ScheduleError
 from nexrun.ledger.database import is_postgres
-from nexrun.ledger.entries import BEGINNING, PAGE_ROWS
+from nexrun.ledger.entries import BEGINNING, PAGE_ROWS, EntryRow, Position
 from nexrun.system.state import StateFolder
 from nexrun.tasks.entry import NewEntry, parse_key
 
@@ -48,14 +48,10 @@ class DaemonEntries:
 
     def page(self, task: str | None, prefix: str, after: str) -> tuple[list[Entry], str | None]:
         """Also returns the `after` of the next page, if there may be one."""
-        try:
-            due, name, key = json.loads(urlsafe_b64decode(after)) if after else BEGINNING
-            position = float(due), parse_key(name) if after else "", parse_key(key) if after else ""
-        except (ValueError, TypeError, RecursionError):
-            raise ScheduleError("after must be as the page before gave it") from None
-        rows = self.call(self.store.page, task, prefix and parse_key(prefix), position)
-        last = json.dumps(rows[-1].position).encode() if len(rows) == PAGE_ROWS else b""
-        return list(map(entry_of, rows)), urlsafe_b64encode(last).decode() or None
+        rows = self.call(self.store.page, task, prefix and parse_key(prefix), read_position(after))
+        return list(map(entry_of, rows)), write_position(rows[-1]) if len(
+            rows
+        ) == PAGE_ROWS else None
 
     def for_job(self, method: str, args: list) -> Any:  # type: ignore[type-arg]
         """What `DaemonStore` asks."""
@@ -64,3 +60,15 @@ class DaemonEntries:
         if method == "put":
             args = [args[0], list(map(NewEntry._make, args[1]))]
         return self.call(getattr(self.store, method), *args)
+
+
+def write_position(row: EntryRow) -> str:
+    return urlsafe_b64encode(json.dumps(row.position).encode()).decode()
+
+
+def read_position(text: str) -> Position:
+    try:
+        due, name, key = json.loads(urlsafe_b64decode(text)) if text else BEGINNING
+        return float(due), parse_key(name) if text else "", parse_key(key) if text else ""
+    except (ValueError, TypeError, RecursionError):
+        raise ScheduleError("after must be as the page before gave it") from None

@@ -7,15 +7,15 @@ from contextlib import contextmanager
 from datetime import tzinfo
 from typing import Any
 
-from nexrun.errors import NotFound
+from nexrun.errors import NotFound, Refused
 from nexrun.ledger import controls, nodes, queries, waits
 from nexrun.ledger.database import Database
 from nexrun.ledger.models import EVERY_TASK, NOBODY, Node, Pause
-from nexrun.ledger.queries import RunRow
+from nexrun.ledger.queries import Details, RunRow
 from nexrun.ledger.transaction import WriteTransaction
 from nexrun.system.state import StateFolder
 from nexrun.text import did_you_mean, join_words, quoted
-from nexrun.triggers.times import iso
+from nexrun.triggers.times import iso, parse_relative
 from nexrun.triggers.zones import machine_zone, stored_zone
 
 Json = dict[str, Any]
@@ -57,6 +57,18 @@ def row_as_json(row: RunRow) -> Json:
     }
 
 
+def run_as_json(row: RunRow, details: Details, arguments: str | None) -> Json:
+    zone = stored_zone(row.zone)
+    attempts = [
+        {key: past.get(key, "") for key in ("attempt", "outcome", "reason", "traceback")}
+        | {f"{key}_at": iso(past.get(key), zone) for key in ("started", "finished")}
+        for past in details.attempts
+    ]
+    args, kwargs = json.loads(arguments or "[null, null]")
+    more = {"attempts": attempts, "args": args, "kwargs": kwargs}
+    return row_as_json(row) | details._asdict() | more
+
+
 class LedgerAPI:
     """Lives for one transaction. `me` is the asking daemon, which cannot see its own locks."""
 
@@ -64,7 +76,7 @@ class LedgerAPI:
         self, db: Database, state: StateFolder, me: int = 0, tx: WriteTransaction | None = None
     ) -> None:
         self.db = db
-        self.where = db.name if db.shared else state
+        self.where = "the ledger" if me else db.name if db.shared else state
         self.now = int(db.now or time.time() * 1000)
         self._state = state
         self._me = me
@@ -94,6 +106,12 @@ class LedgerAPI:
     def zone(self, task: str | None) -> tzinfo:
         name = queries.zone_of(self.db, None if task == EVERY_TASK else task)
         return machine_zone() if name is None else stored_zone(name)
+
+    def moment(self, text: str, task: str | None, *, past: bool, end_of_day: bool = False) -> int:
+        try:
+            return parse_relative(text, self.zone(task), self.now, past=past, end_of_day=end_of_day)
+        except ValueError as error:
+            raise Refused(str(error)) from None
 
     def daemons(self) -> list[Node]:
         """Those that are alive, on all hosts."""
@@ -153,7 +171,7 @@ class LedgerAPI:
                 from nexrun.ledger import backfills
 
                 if one := backfills.get(self.db, int(target[:30])):
-                    raise NotFound(f"{one.id} is a backfill; see nexrun schedule:why {one.task}")
+                    raise NotFound(f"{one.id} is a backfill; schedule:why {one.task} shows it")
                 raise NotFound(
                     f"there is no run {target[:30]} in {self.where}; it may have been pruned"
                 )
@@ -167,23 +185,22 @@ class LedgerAPI:
 
     def logs(self, target: str) -> Json:
         row = self.run(target)
-        details, zone = queries.details(self.db, row.id), stored_zone(row.zone)
-        attempts = [
-            {key: past.get(key, "") for key in ("attempt", "outcome", "reason", "traceback")}
-            | {f"{key}_at": iso(past.get(key), zone) for key in ("started", "finished")}
-            for past in details.attempts
-        ]
-        args, kwargs = json.loads(queries.arguments(self.db, row) or "[null, null]")
-        more = {"attempts": attempts, "args": args, "kwargs": kwargs}
-        return row_as_json(row) | details._asdict() | more
+        return run_as_json(row, queries.details(self.db, row.id), queries.arguments(self.db, row))
 
     def pauses(self) -> dict[str, Pause]:
         found = controls.pauses(self.db).items()
         return {task: pause for task, pause in found if (pause.until or self.now + 1) > self.now}
 
-    def pause(self, task: str | None, seconds: float | None, reason: str) -> str:
+    def pause(
+        self, task: str | None, seconds: float | None, reason: str, end: str | None = None
+    ) -> str:
         """Needs a writing transaction, as does `resume`. Both answer in a sentence."""
         until = None if seconds is None else self.now + round(seconds * 1000)
+        if end is not None:
+            if seconds is not None:
+                raise Refused("give how long the pause lasts, or when it ends, not both")
+            if (until := self.moment(end, task, past=False)) <= self.now:
+                raise Refused(f"{quoted(end)} is past; give a time that is still to come")
         pause = Pause(task or EVERY_TASK, self.now, until, " ".join(reason.split())[:500])
         controls.pause(self.db, pause)
         return f"{task or 'Every task'} is {pause.describe(self.zone(task))}"
@@ -194,7 +211,7 @@ class LedgerAPI:
         left = self.pauses()
         text = f"{task or 'The schedule'} {'is resumed' if was_paused else 'was not paused'}"
         if task is not None and EVERY_TASK in left:
-            return f"{text}, but every task is paused until a bare schedule:resume"
+            return f"{text}, but the pause of all tasks still holds"
         if task is None and left:
             return f"{text}; still paused by name: {', '.join(sorted(left)[:20])}"
         return text

@@ -15,7 +15,7 @@ from nexrun.tasks.task import Task
 from nexrun.triggers.describe import describe
 from nexrun.triggers.times import iso
 from nexrun.triggers.timing import beyond_calendar
-from nexrun.triggers.trigger import Untimed
+from nexrun.triggers.trigger import Follows, Untimed
 from nexrun.triggers.zones import END
 
 
@@ -29,6 +29,15 @@ class TaskStatuses(NamedTuple):
     waiting: Mapping[str, int] = {}
     """How many of those that are running."""
     last: Mapping[str, RunRow] = {}
+
+    def paused_until(self, task: Task | TaskSpec, tasks: Mapping[str, Task | TaskSpec]) -> float:
+        """Before this, none of its slots starts: it is paused, or a task that it follows is."""
+        names, ends = [task.name], [0.0]
+        for name in names if self.pauses else ():
+            ends += [pause.end] if (pause := pause_of(self.pauses, name, self.now)) else []
+            if (one := tasks.get(name)) and isinstance(one.trigger, Follows):
+                names += [parent for parent in one.trigger.names if parent not in names]
+        return max(ends)
 
     def state(self, task: Task | TaskSpec) -> str:
         if not task.policy.runs_in(environment()):
@@ -48,19 +57,25 @@ def statuses(ledger: LedgerAPI) -> TaskStatuses:
 
 
 def rows(
-    tasks: Iterable[Task | TaskSpec], statuses: TaskStatuses, after: int, count: int
+    tasks: Iterable[Task | TaskSpec],
+    all_tasks: Mapping[str, Task | TaskSpec],
+    statuses: TaskStatuses,
+    after: int,
+    count: int,
 ) -> Iterator[Json]:
-    shared: dict[int, tuple[str, str, list[str | None]]] = {}
+    """`next` leaves out the slots that a pause will skip."""
+    shared: dict[tuple[int, float], tuple[str, str, list[str | None]]] = {}
     for task in tasks:
-        if (timing := shared.get(id(task.timing))) is None:
-            slots = [
-                iso(slot, task.zone) for slot in islice(task.trigger.effective.slots(after), count)
-            ]
-            timing = shared[id(task.timing)] = (describe(task.timing), str(task.zone), slots)
+        resumes = statuses.paused_until(task, all_tasks) if statuses.pauses else 0
+        if (timing := shared.get((id(task.timing), resumes))) is None:
+            coming = task.trigger.effective.slots(int(min(max(after, resumes - 1), END)), END)
+            slots = [iso(slot, task.zone) for slot in islice(coming, count)]
+            timing = describe(task.timing), str(task.zone), slots
+            shared[id(task.timing), resumes] = timing
         state, last = statuses.state(task), statuses.last.get(task.name)
         if state == "active" and not timing[2] and not isinstance(task.trigger.effective, Untimed):
             unknown = beyond_calendar(task.trigger.effective, after, END)
-            state = state if unknown else "finished"
+            state = state if unknown or resumes else "finished"
         yield {
             "name": task.name,
             "schedule": timing[0],

@@ -25,9 +25,7 @@ def find_step(db: Database, task: TaskState, at: int, key: str | None) -> tuple[
     latest = {(row.slot, row.key): row for row in reversed(rows)}.values()
     if not (found := [row for row in latest if row.outcome != "succeeded"] or list(latest)):
         what = moment_text(at, task.spec.zone) + (f" with the key {quoted(key)}" if key else "")
-        raise Refused(
-            f"it has no run for {what} to repeat; schedule:why shows their times and keys"
-        )
+        raise Refused(f"it has no run for {what} to repeat; its history has their times and keys")
     if len(found) > 1:
         some = join_words(sorted(_time_and_key(row, task.spec) for row in found)[:5], "or")
         raise Refused(f"it has several runs for that time; choose with --for and --key: {some}")
@@ -66,6 +64,5 @@ def _time_and_key(row: RunRow, spec: TaskSpec) -> str:
 
 def _under_way(run: int) -> Refused:
     return Refused(
-        f"run {run} for that slot is still running, or waits for a retry; "
-        f"wait for it, or first end it with: nexrun schedule:kill {run}"
+        f"run {run} for that slot is still running, or waits for a retry; wait for it, or kill it"
     )

@@ -9,7 +9,7 @@ from nexrun.operations import backfill
 from nexrun.operations.ledger_api import Json, LedgerAPI, row_as_json
 from nexrun.text import join_words, plural, quoted
 from nexrun.triggers.durations import format_duration
-from nexrun.triggers.times import moment_text
+from nexrun.triggers.times import moment_text, zone_text
 from nexrun.triggers.zones import stored_zone
 
 _RECENT = 10
@@ -39,14 +39,21 @@ def why(ledger: LedgerAPI, task: str, at: int | None = None) -> Json:
         near = [row for key in keys for row in queries.around(db, key, at)]
         pruned = [row for key in keys for row in queries.summaries(db, key)]
         rows = _holding(at, [row for row in near if row.kind != SUMMARY]) or _holding(at, pruned)
-        rows = [row for key in keys for row in queries.others_at(db, key, at)] + rows
+        last = at + (59_999 if not at % 60_000 else 999 if not at % 1000 else 0)  # as it was given
+        rows = [row for key in keys for row in queries.others_at(db, key, at, last)] + rows
         if not rows and not pending:
             rows = sorted(near, reverse=True)
             nearest = " The nearest:" if rows else ""
             notes.append(f"No slot is recorded at {moment_text(at, zone, now)}.{nearest}")
         rows = ledger.with_states(rows)
-    slots = [row_as_json(row) | {"text": sentence(row, now)} for row in rows]
-    return {"task": task, "notes": notes, "slots": slots}
+    slots = [row_as_json(row) | {"text": sentence(row, now, str(zone))} for row in rows]
+    return {
+        "task": task,
+        "timezone": str(zone),
+        "notes": notes,
+        "pending": bool(pending),
+        "slots": slots,
+    }
 
 
 def _pending_text(step: steps.PendingStep, zone: tzinfo, now: int, paused: bool) -> str:
@@ -60,13 +67,15 @@ def _holding(instant: int, rows: list[RunRow]) -> list[RunRow]:
     return [row for row in rows if row.slot <= instant <= row.last_slot]
 
 
-def sentence(row: RunRow, now: int) -> str:
+def sentence(row: RunRow, now: int, task_zone: str) -> str:
     zone = stored_zone(row.zone)
     when = moment_text(row.slot, zone, now)
     if row.count > 1:
         when += f" to {moment_text(row.last_slot, zone, row.slot)} ({plural(row.count, 'slot')})"
     entry = "" if row.key is None else f" for {quoted(row.key)}"
     text = f"{when}{entry} {row.state.replace('_', ' ')}"
+    if row.zone != task_zone:
+        text = text.replace(when, f"{when} {zone_text(row.slot, zone)}", 1)
     if row.started is not None:
         facts = [f"run {row.id}"]
         if row.finished is not None:

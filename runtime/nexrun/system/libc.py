@@ -1,4 +1,4 @@
-"""The Linux calls that Python 3.11 lacks."""
+"""Linux calls that Python lacks, that some builds of it leave out, or that must keep the GIL."""
 
 import ctypes
 import mmap
@@ -9,7 +9,7 @@ import time
 # PyDLL keeps the GIL: these calls return at once, and getting it back could take a while.
 _libc = ctypes.PyDLL(None, use_errno=True)
 _Timespecs = ctypes.c_long * 4  # an interval, then a first expiry
-_ABSOLUTE = _PROCESS_SHARED = 1
+_ABSOLUTE = _PROCESS_SHARED = _MFD_CLOEXEC = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _MAP_FIXED = 0x10
 
@@ -41,7 +41,7 @@ class TimerFile:
 
     def set(self, moment: float) -> None:
         self._times[2], self._times[3] = divmod(int(moment * 1e9) + 1, 1_000_000_000)
-        _libc.timerfd_settime(self.fd, _ABSOLUTE, self._times, None)
+        _checked(_libc.timerfd_settime(self.fd, _ABSOLUTE, self._times, None))
 
 
 class SignalTimer:
@@ -76,6 +76,11 @@ class SpinLocks:
 
     def try_lock(self, index: int) -> bool:
         return not self._try(ctypes.byref(self._first, 4 * index))
+
+
+def memfd_create(name: bytes) -> int:
+    """conda-forge's Python has no `os.memfd_create`."""
+    return _checked(_libc.memfd_create(name, _MFD_CLOEXEC))
 
 
 def unshare(memory: mmap.mmap) -> None:

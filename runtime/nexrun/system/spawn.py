@@ -188,7 +188,7 @@ os.register_at_fork(after_in_child=_close_lifelines_in_child)
 
 def memory_file(content: bytes = b"") -> int:
     """A nameless file to hand to a child. It needs no disk, which may be full."""
-    fd = os.memfd_create("nexrun")
+    fd = libc.memfd_create(b"nexrun")
     os.pwrite(fd, content, 0)
     return fd
 

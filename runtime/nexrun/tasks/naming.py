@@ -44,7 +44,7 @@ def without_passwords(command: str) -> str:
 def name_of_text(text: str) -> str:
     """A command line or source as a name. A checksum stands for long tokens and what is cut."""
     text = without_passwords(text)  # first, since a checksum would give a short one away
-    shown = shorten(printable(redact(text)), _MAX_SHOWN_LEN)
+    shown = shorten(printable(redact(text, in_doubt=True)), _MAX_SHOWN_LEN)
     if shown == text:
         return text
     return f"{shown} [{crc32(text.encode(errors='replace')):08x}]"
@@ -76,7 +76,7 @@ def _lambda_source(code: CodeType) -> str:
 
 def _is_body(body: ast.expr, code: CodeType) -> bool:
     spots = [(line, column) for line, _, column, end in code.co_positions() if end]
-    if not spots:  # Python 3.12 gives no position to a body that is only a constant
+    if not spots:  # Python gives no position to a body that is only a constant
         return isinstance(body, ast.Constant) and repr(body.value) == repr(code.co_consts[-1])
     start, end = (body.lineno, body.col_offset), (body.end_lineno, body.end_col_offset)
     return all(start <= spot <= end for spot in spots)

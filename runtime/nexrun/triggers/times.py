@@ -1,12 +1,12 @@
 """Times of day and moments, as people write and read them."""
 
 import re
-from datetime import date, datetime, time, timedelta, timezone, tzinfo
+from datetime import UTC, date, datetime, time, timedelta, timezone, tzinfo
 from functools import lru_cache
 
 from nexrun.text import quoted
 from nexrun.triggers.durations import parse_duration
-from nexrun.triggers.zones import to_datetime, to_instant
+from nexrun.triggers.zones import DAY, parse_zone, to_datetime, to_instant
 
 Time = str | time
 Moment = str | date | datetime
@@ -93,6 +93,7 @@ def parse_relative(
 
     A plain date means the start of that day, unless `end_of_day` is set.
     """
+    text, zone = _without_zone(re.sub(r"(?i)\s+at\s+", " ", text.strip()), zone, now)
     word = " ".join(text.lower().split())
     today = to_datetime(now, zone).date()
     named, _, rest = word.partition(" ")
@@ -110,6 +111,27 @@ def parse_relative(
         back = past or word.endswith(" ago")
         return now + round(parse_duration(word.removesuffix(" ago")) * (-1000 if back else 1000))
     return (last_instant if end_of_day else first_instant)(parse_moment(text), zone)
+
+
+def _without_zone(text: str, zone: tzinfo, now: int) -> tuple[str, tzinfo]:
+    """A last word may name a zone: UTC, a place, or an abbreviation that `zone` has that year."""
+    rest, _, last = text.rpartition(" ")
+    if not rest or not last[0].isalpha():
+        return text, zone
+    if last.upper() in ("UTC", "GMT", "Z"):
+        return rest, UTC
+    if "/" in last:
+        return rest, parse_zone(last)
+    for moment in (to_datetime(now + days * DAY, zone) for days in (0, 120, 240)):
+        if moment.tzname() == last.upper():
+            return rest, timezone(moment.utcoffset() or timedelta())
+    return text, zone
+
+
+def zone_text(instant: float, zone: tzinfo) -> str:
+    """As in "CET", or "+05:45" where it has no letters."""
+    name = to_datetime(instant, zone).tzname() or ""
+    return f"UTC{name}" if name[:1] in "+-" else name
 
 
 def clock_text(ms: int) -> str:

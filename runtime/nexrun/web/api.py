@@ -14,7 +14,8 @@ from nexrun.errors import NotFound
 from nexrun.ledger.models import EVERY_TASK
 from nexrun.operations import timeline
 from nexrun.operations.dashboard import Dashboard, TaskPage, TaskView
-from nexrun.operations.ledger_api import Json, row_as_json
+from nexrun.operations.ledger_api import Json, row_as_json, run_as_json
+from nexrun.operations.timeline import Mark, Window
 from nexrun.output import beyond
 from nexrun.tasks.entry import KEYWORDS
 from nexrun.text import join_words, quoted
@@ -34,6 +35,8 @@ class Api:
             "/api/runs/<int:id>": self.run,
             "/api/entries": self.entries,
             "/api/entry": self.entry,
+            "/api/backfills": self.backfills,
+            "/api/preview": self.preview,
         }
         self.post_routes: dict[str, Callable[..., Any]] = {
             "/api/run": self.start,
@@ -55,51 +58,59 @@ class Api:
         return (_task_json(view) if view else {"name": name, "state": "removed"}) | {"why": why}
 
     def timeline(self) -> Json:
-        task_page, zone = (
-            self._dashboard.task_page(params.task_search(), timeline.ROWS),
-            self._dashboard.zone,
-        )
+        dashboard, window = self._dashboard, params.window(self._dashboard.now())
+        task_page = dashboard.task_page(params.task_search(), timeline.ROWS)
+        marks, outages = dashboard.marks(task_page.views, window)
+
+        def as_json(span: Mark | Window) -> Json:
+            ends = {"start": iso(span.start, dashboard.zone), "end": iso(span.end, dashboard.zone)}
+            return span._asdict() | ends
+
         tasks = [
-            {
-                "name": view.task.name,
-                "marks": [
-                    mark._asdict() | {"start": iso(mark.start, zone), "end": iso(mark.end, zone)}
-                    for mark in marks
-                ],
-            }
-            for view, marks in self._operations.yielding(
-                timeline.tracks(self._dashboard, task_page)
+            {"name": view.task.name, "marks": list(map(as_json, its_marks))}
+            for view, its_marks in self._operations.yielding(
+                zip(task_page.views, marks, strict=True)
             )
         ]
-        return _paged(task_page, tasks)
+        return _paged(task_page, tasks) | {"outages": list(map(as_json, outages))}
 
     def runs(self) -> list[Json]:
-        rows = self._dashboard.runs(params.run_search())
+        rows, _ = self._dashboard.runs(params.run_search(), to_the_limit=True)
         return list(map(row_as_json, self._operations.yielding(rows)))
 
     def run(self, id: int) -> Json:
-        start = params.number("position", 0, 2**62)
-        row, details = self._dashboard.run(id)
-        output, position = beyond(details.output, start)
-        return row_as_json(row) | details._asdict() | {"output": output, "position": position}
+        start, run = params.number("position", 0, 2**62), self._dashboard.run(id)
+        found = run_as_json(run.row, run.details, run.arguments)
+        output, position = beyond(run.details.output, start)
+        steps = [step._asdict() for step in run.steps]
+        return found | {"output": output, "position": position, "steps": steps}
+
+    def backfills(self) -> list[Json]:
+        return self._dashboard.backfills(params.text("task") or None)
+
+    def preview(self) -> Json:
+        action, target = params.choice("action", ("run", "kill")), params.text("target")
+        return {"text": " ".join(self._dashboard.preview(action, target))}
 
     def start(self) -> ResponseReturnValue:
-        body = _json_body("task", "for")
+        body = _json_body("task", "for", "key")
         name = self._task(body)
-        run = self._operations.start(name, body.get("for"))
+        run = self._operations.start(name, body.get("for"), body.get("key"))
         return {"id": run.id, "task": name}, 202
 
     def pause(self) -> Json:
-        body = _json_body("task", "for", "reason")
+        body = _json_body("task", "for", "until", "reason")
         try:
             seconds = parse_duration(body["for"]) if "for" in body else None
         except ValueError as error:
             raise BadRequest(str(error)) from None
-        reason = body.get("reason", "")
-        return {"message": self._operations.pause(self._task_or_all(body), seconds, reason)}
+        task, reason = self._task_or_all(body), body.get("reason", "")
+        return {"message": self._operations.pause(task, seconds, reason, body.get("until"))}
 
     def resume(self) -> Json:
-        return {"message": self._operations.resume(self._task_or_all(_json_body("task")))}
+        task = (body := _json_body("task")).get("task", "")
+        is_paused = task != EVERY_TASK and self._dashboard.own_pause(task)  # though it may be gone
+        return {"message": self._operations.resume(task if is_paused else self._task_or_all(body))}
 
     def kill(self) -> Json:
         body = _json_body("task", "run")
@@ -160,14 +171,16 @@ def _json_body(*known: str) -> dict[str, str]:
 
 
 def _task_json(view: TaskView) -> Json:
-    recent = [{"id": row.id, "outcome": row.outcome} for row in view.recent]
+    recent = [{"id": row.id, "outcome": row.outcome, "waiting": row.waiting} for row in view.recent]
     pause = view.pause and {
         "until": iso(view.pause.until, view.task.zone),
         "reason": view.pause.reason,
     }
     return view.row | {
-        "trouble": view.trouble,
+        "trouble": view.trouble and view.trouble.kind,
+        "cause": view.trouble and view.trouble.as_json(),
         "running": view.running,
+        "waiting": view.waiting,
         "pause": pause,
         "recent": recent,
     }

@@ -51,6 +51,7 @@ class Authenticator:
             self._cookie,
             self._pass,
             _COOKIE_MAX_AGE_SECONDS,
+            path=None,  # the folder of the URL that the browser asked, with any proxy's prefix
             secure=secure,
             httponly=True,
             samesite="Lax",
@@ -59,7 +60,7 @@ class Authenticator:
 
     def sign_out(self) -> Response:
         response = Response(status=204)
-        response.delete_cookie(self._cookie)
+        response.delete_cookie(self._cookie, path=None)
         return response
 
     def _derived(self, purpose: str) -> str:

@@ -1,16 +1,16 @@
 """Where things go in the charts. Places are percentages, so that a chart fits any width."""
 
-from collections.abc import Sequence
-from datetime import tzinfo
+from collections.abc import Iterable, Sequence
+from datetime import datetime, tzinfo
 from statistics import median
 from typing import NamedTuple
 
 from nexrun.ledger.queries import RunRow
-from nexrun.operations.timeline import Segment
-from nexrun.triggers.zones import DAY, to_datetime
+from nexrun.operations.timeline import LAYERS, Mark, Window
+from nexrun.triggers.zones import to_datetime
 
 _QUARTER_HOUR_MS = 15 * 60_000
-_MIN_WIDTH_PERCENT = 0.45
+_TICK_MINUTES, _MAX_TICKS = (15, 60, 120, 360, 1440, 2880), 9
 _MIN_BARS = 30
 _ROUND_SECONDS = (
     *(digit * 10.0**power for power in range(-3, 1) for digit in (1, 2, 4, 6)),
@@ -25,6 +25,12 @@ class Bar(NamedTuple):
     x: float
     width: float
     height: float
+
+
+class Tick(NamedTuple):
+    x: float
+    at: datetime
+    is_minor: bool
 
 
 class Plot(NamedTuple):
@@ -54,20 +60,28 @@ def duration_plot(rows: Sequence[RunRow]) -> Plot | None:
 
 
 class Axis:
-    """From a day before now to a day after."""
+    """Across a window of time."""
 
-    def __init__(self, now: int, zone: tzinfo) -> None:
-        self._start = now - DAY
-        quarters = range(
-            self._start - now % _QUARTER_HOUR_MS + _QUARTER_HOUR_MS, now + DAY, _QUARTER_HOUR_MS
-        )
-        moments = ((self._x(instant), to_datetime(instant, zone)) for instant in quarters)
-        self.ticks = [(x, at) for x, at in moments if not (at.minute or at.hour % 6)]
+    def __init__(self, window: Window, zone: tzinfo) -> None:
+        self.start, self.end = window
+        self.span = self.end - self.start
+        minutes = next(n for n in _TICK_MINUTES if self.span / (n * 60_000) <= _MAX_TICKS)
+        first = self.start - self.start % _QUARTER_HOUR_MS + _QUARTER_HOUR_MS
+        moments = ((at, to_datetime(at, zone)) for at in range(first, self.end, _QUARTER_HOUR_MS))
+        self.ticks = [
+            Tick(self.x(at), moment, bool(wall // minutes % 2))
+            for at, moment in moments
+            if not (wall := (moment.toordinal() * 24 + moment.hour) * 60 + moment.minute) % minutes
+        ]
 
-    def place(self, segment: Segment) -> tuple[float, float]:
-        """Its left edge and its width."""
-        x = min(self._x(segment.start), 100 - _MIN_WIDTH_PERCENT)
-        return x, max(_MIN_WIDTH_PERCENT, round(self._x(segment.end) - x, 2))
+    def x(self, instant: float) -> float:
+        return round((min(max(instant, self.start), self.end) - self.start) * 100 / self.span, 2)
 
-    def _x(self, instant: int) -> float:
-        return round((instant - self._start) * 50 / DAY, 2)
+    def paths(self, marks: Iterable[Mark]) -> dict[str, str]:
+        """One SVG path for each outcome, bottom first. An element for each mark would be slow."""
+        paths = dict.fromkeys(LAYERS, "")
+        for mark in marks:
+            paths[mark.outcome] += (
+                f"M{self.x(mark.start)} 0H{self.x(mark.end)}V1H{self.x(mark.start)}z"
+            )
+        return {outcome: path for outcome, path in paths.items() if path}

@@ -1,5 +1,6 @@
 """The templates' filters: values as people read them."""
 
+import json
 from collections.abc import Callable, Iterator
 from datetime import datetime, tzinfo
 from typing import Any
@@ -7,15 +8,19 @@ from urllib.parse import urlencode
 
 from flask import request
 
+from nexrun.ledger.entries import EntryRow
 from nexrun.ledger.queries import RunRow
-from nexrun.operations.timeline import Segment
+from nexrun.operations import backfill
+from nexrun.tasks.entry import in_english
 from nexrun.tasks.task import Policy
-from nexrun.text import join_words, plural, printable, shorten
+from nexrun.text import join_words, plural, printable, redact, shorten
 from nexrun.triggers.durations import format_duration
-from nexrun.triggers.times import iso, moment_text
+from nexrun.triggers.times import iso, zone_text
 from nexrun.triggers.zones import stored_zone, to_datetime
+from nexrun.web import terminal
 
 _CHUNK_LEN = 2000
+_KEPT = ("name", "q", "show", "at", "task", "since", "until", "limit", "prefix", "span", "middle")
 
 
 def as_text(value: object) -> object:
@@ -30,14 +35,15 @@ def pieces(output: str) -> Iterator[str]:
 
 
 def link(path: str, **query: object) -> str:
+    """Relative to the page, so that a proxy may serve the dashboard under any prefix."""
+    url = ("../" * (request.path.count("/") - 1) or "./") + path.lstrip("/")
     given = {key: value for key, value in query.items() if value}
-    return f"{path}?{urlencode(given)}" if given else path
+    return f"{url}?{urlencode(given)}" if given else url
 
 
 def here(**changes: object) -> str:
     """This page, with other parameters."""
-    kept = {key: request.args.get(key) for key in ("name", "q", "show", "at", "task")}
-    return link(request.path, **kept | changes)
+    return link(request.path, **{key: request.args.get(key) for key in _KEPT} | changes)
 
 
 def instant(text: str) -> float:
@@ -46,6 +52,30 @@ def instant(text: str) -> float:
 
 def moment(instant: float, zone: tzinfo | str) -> str:
     return to_datetime(instant, _zone(zone)).isoformat(" ", "seconds")[:19]
+
+
+def zoned(instant: float, zone: tzinfo | str) -> str:
+    return f"{moment(instant, zone)} {zone_text(instant, _zone(zone))}"
+
+
+def arguments(stored: str) -> str:
+    """An entry's, one on each line, without the secrets in URLs."""
+    args, kwargs = json.loads(stored)
+    lines = [json.dumps(value, ensure_ascii=False) for value in args]
+    lines += [f"{name}={json.dumps(value, ensure_ascii=False)}" for name, value in kwargs.items()]
+    return redact("\n".join(lines))
+
+
+def first_arguments(stored: str) -> str:
+    """For a list, which has no time to read large ones."""
+    if len(stored) > _CHUNK_LEN:
+        return f"{len(stored):,} characters"
+    return shorten(arguments(stored).replace("\n", ", "), 120)
+
+
+def schedule(entry: EntryRow) -> str:
+    slot = entry.due or (entry.last.slot if entry.last else 0)
+    return in_english(entry.schedule, stored_zone(entry.zone), int(slot))
 
 
 def relative(instant: float, now: int) -> str:
@@ -62,7 +92,7 @@ def took(row: RunRow, now: int) -> str:
 
 
 def summary(row: RunRow, now: int) -> str:
-    facts = (row.state.replace("_", " "), moment(row.slot, row.zone), took(row, now))
+    facts = (row.state.replace("_", " "), zoned(row.slot, row.zone), took(row, now))
     return " · ".join(filter(None, facts))
 
 
@@ -73,12 +103,6 @@ def remarks(row: RunRow) -> str:
         shorten(row.waiting or row.reason or "", 300),
     )
     return ": ".join(note for note in notes if note)
-
-
-def caption(mark: Segment, zone: tzinfo, now: int) -> str:
-    ends = {moment_text(end // 1000 * 1000, zone, now): None for end in (mark.start, mark.end)}
-    what = "older runs" if mark.outcome == "older" else f"{mark.slots:,} {mark.outcome}"
-    return f"{what.replace('_', ' ')} · {' to '.join(ends)}"
 
 
 def rules(policy: Policy) -> list[tuple[str, str]]:
@@ -105,7 +129,10 @@ FILTERS: dict[str, Callable[..., Any]] = {
         fn.__name__: fn
         for fn in (format_duration, instant, moment, relative, took, plural, shorten)
     },
-    **{fn.__name__: fn for fn in (caption, pieces, remarks, rules, summary)},
+    **{fn.__name__: fn for fn in (pieces, remarks, rules, summary, zoned)},
+    **{fn.__name__: fn for fn in (arguments, first_arguments, schedule)},
+    "styled": terminal.pieces,
+    "counts": backfill.counts,
     "iso": lambda instant, zone: iso(instant, _zone(zone)),
     "sentence": lambda text: text[:1].upper() + text[1:],
     "spaced": lambda outcome: outcome.replace("_", " "),

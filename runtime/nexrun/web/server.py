@@ -9,6 +9,7 @@ from contextlib import suppress
 from http import HTTPStatus
 from io import BytesIO
 from typing import Any
+from urllib.parse import quote
 
 import gevent
 from gevent.pywsgi import WSGIHandler, WSGIServer
@@ -48,7 +49,7 @@ class WebServer:
         """The token is in the fragment, which a browser sends to no server or proxy."""
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self._host, self._host)
         place = f"[{host}]" if ":" in host else host
-        return f"http://{place}:{self._port}/#token={self._auth.token}"
+        return f"http://{place}:{self._port}/#token={quote(self._auth.token, safe='')}"
 
 
 class _HttpError(Exception):

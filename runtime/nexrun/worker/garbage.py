@@ -33,7 +33,6 @@ def clear_frames(error: BaseException) -> None:
             while frame is not None and gc.is_tracked(frame) and id(frame) not in seen:
                 seen.add(id(frame))
                 frame.clear()
-                frame.f_locals  # noqa: B018 (before 3.13, this empties the copy that Sentry caused)
                 frame = frame.f_back
             traceback = traceback.tb_next
 

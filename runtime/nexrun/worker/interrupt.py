@@ -1,11 +1,8 @@
 """Raising an exception in running code, from a signal handler, without doing harm."""
 
 import os
-import sys
 import sysconfig
-from opcode import opname
 from types import FrameType
-from typing import NoReturn
 
 import gevent
 
@@ -49,20 +46,3 @@ def is_safe(frame: FrameType, insist: bool) -> bool:
 
 def is_in_library(frame: FrameType) -> bool:
     return not is_users_file(frame.f_code.co_filename)
-
-
-def raise_in(frame: FrameType, error: BaseException) -> None:
-    """Before 3.13, Python counts an exception at a loop's jump to the instruction before the loop.
-
-    A `try` or `with` that begins with the loop would miss it. There, a trace function raises it
-    one step later, and Python then turns tracing off again.
-    """
-    jumping = "JUMP_BACKWARD" in opname[frame.f_code.co_code[frame.f_lasti]]
-    if sys.version_info >= (3, 13) or not jumping or sys.gettrace() is not None:
-        raise error
-
-    def trace(*_: object) -> NoReturn:
-        raise error
-
-    frame.f_trace, frame.f_trace_opcodes = trace, True
-    sys.settrace(lambda *_: None)

@@ -40,7 +40,6 @@ from nexrun.timers.clock import Clock
 from nexrun.worker import capture
 from nexrun.worker.attempt import call_for
 from nexrun.worker.deadlines import Cancelled, DeadlineExceeded, call_in_scope
-from nexrun.worker.interrupt import raise_in
 from nexrun.worker.libraries.psycopg import cancel_other_threads_queries, cancel_psycopg_queries
 from nexrun.worker.loader import LoadFailed, load_plain
 from nexrun.worker.outcome import result_of
@@ -118,9 +117,8 @@ def _attempt(app: Registry, run: RunContext, request: RunIsolated) -> None:
             run.scope.error = error
         cancel_other_threads_queries()
         if frame is not None and not isinstance(gevent.getcurrent(), Hub):
-            raise_in(frame, error)
-        else:
-            gevent.get_hub().loop.run_callback_threadsafe(main_greenlet.throw, error)
+            raise error
+        gevent.get_hub().loop.run_callback_threadsafe(main_greenlet.throw, error)
 
     def job_handles_it() -> bool:
         return signal.getsignal(signal.SIGTERM) is not end

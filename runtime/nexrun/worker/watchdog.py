@@ -33,7 +33,7 @@ from nexrun.system.libc import SignalTimer
 from nexrun.system.tracebacks import stack_text
 from nexrun.worker.deadlines import CancelScope, abandoned, cancel, suspend_forever
 from nexrun.worker.hold_warnings import HoldWarnings
-from nexrun.worker.interrupt import is_in_library, is_safe, raise_in
+from nexrun.worker.interrupt import is_in_library, is_safe
 from nexrun.worker.process_state import Streams
 from nexrun.worker.run import RunContext, active_run, running_run
 
@@ -215,4 +215,4 @@ class Watchdog:
             return None
         if scope.exhausted and getcurrent() is scope.greenlet:
             return scope.abandon(stack_text(frame))
-        return raise_in(frame, scope.next_error() if is_target else gevent.GreenletExit())
+        raise scope.next_error() if is_target else gevent.GreenletExit()
