@@ -139,7 +139,7 @@ ENTRY = _Steps._step.__code__
 
 
 @cache
-def _loop() -> "asyncio.AbstractEventLoop":
+def _loop() -> asyncio.AbstractEventLoop:
     global runner
     import asyncio
 
@@ -163,7 +163,7 @@ def _loop() -> "asyncio.AbstractEventLoop":
         while True:
             try:
                 loop.run_forever()
-            except (SystemExit, KeyboardInterrupt, gevent.Timeout):
+            except SystemExit, KeyboardInterrupt, gevent.Timeout:
                 continue  # from a task that a job left behind
 
     adapt_asyncio()
@@ -189,7 +189,7 @@ class _ChildWatcher:
 
         import gevent
 
-        def wait(loop: "asyncio.AbstractEventLoop") -> None:
+        def wait(loop: asyncio.AbstractEventLoop) -> None:
             try:
                 code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
             except ChildProcessError:

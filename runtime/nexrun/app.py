@@ -15,10 +15,10 @@ if TYPE_CHECKING:
 class App(Registry):
     """An application's scheduled work. `nexrun serve` runs it; `start` and `stop` embed it."""
 
-    _embedded: "EmbeddedApp | None" = None
+    _embedded: EmbeddedApp | None = None
 
     @cached_property
-    def client(self) -> "Client":
+    def client(self) -> Client:
         """A client of this app's own ledger."""
         from nexrun.client.client import Client
 

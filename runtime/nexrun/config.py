@@ -24,7 +24,7 @@ def environment() -> str:
     return os.environ.get("NEXRUN_ENV", "").strip().lower() or "production"
 
 
-def setting(
+def setting[T](
     name: str,
     given: object,
     parse: Callable[[Any], T],

@@ -3,7 +3,7 @@
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import Generic, TypeVar
+from typing import TypeVar
 
 import gevent
 
@@ -16,7 +16,7 @@ _YIELD_EVERY_SECONDS = 0.005  # for a receiver that never waits
 _busy: set[object] = set()
 
 
-class DeliveryQueue(Generic[T]):
+class DeliveryQueue[T]:
     """Delivers in order, on a greenlet that lives while there is work. The oldest is dropped."""
 
     def __init__(self, what: str, deliver: Callable[[T], object], max_queued: int) -> None:

@@ -214,7 +214,7 @@ def _urls(given: Iterable[str] | str) -> list[str]:
     return given.split() if isinstance(given, str) else [str(url).strip() for url in given]
 
 
-def _hook(fn: F, count: int, what: str) -> F:
+def _hook[F: Callable[..., object]](fn: F, count: int, what: str) -> F:
     try:
         check_callable(fn)
     except ValueError as error:

@@ -15,7 +15,7 @@ from nexrun.daemon.systemd_unit import Unit
 from tests.harness import NEXRUN, ROOT, need, wait_for
 
 SHIPPED = (ROOT / "etc/nexrun.service").read_text()
-OURS = (str(ROOT), sys.prefix, sys.base_prefix)
+OURS = (str(ROOT), sys.prefix, *{sys.base_prefix, os.path.realpath(sys.base_prefix)})
 AWKWARD = "my 100% $HOME ${USER} 'app'"
 APP = """
     import ctypes

@@ -142,3 +142,14 @@ def test_the_innermost_setting_wins_and_hooks_add_up(build):
 
 def test_a_groups_mistake_is_reported_for_its_tasks(refusal):
     assert "task 'x': 'soon'" in refusal(lambda s: s.group().timeout("soon").shell("x").daily())
+
+
+def test_annotations_that_only_a_type_checker_knows_are_not_evaluated(build):
+    def job(account: Account, *, full: Flag = False):  # noqa: F821
+        pass
+
+    def hook(run: Run):  # noqa: F821
+        pass
+
+    task = build(lambda schedule: schedule.call(job, full=True).on_demand().after(hook))
+    assert task.hooks.after[0].takes_run

@@ -49,7 +49,11 @@ def test_tasks_come_in_pages_with_the_failing_first(web):
     assert names(first) == ["broken", *(f"tenant{n}" for n in range(49))]
     assert (first["pages"], first["counts"]["all"], len(names(second))) == (2, 69, 19)
     assert first["tasks"][0]["last"]["id"] == failed["id"]
-    assert first["tasks"][0]["recent"][0] == {"id": failed["id"], "outcome": "failed"}
+    assert first["tasks"][0]["recent"][0] == {
+        "id": failed["id"],
+        "outcome": "failed",
+        "waiting": None,
+    }
     assert names(web.ask("/api/tasks", show="trouble")) == ["broken"]
     assert web.ask("/api/tasks", page=99)["page"] == 2
     assert {run["task"] for run in web.ask("/api/runs", show="failed")} == {"broken"}
@@ -142,7 +146,8 @@ def test_the_timeline_marks_what_is_too_much_to_read(web):
         ("/api/run", b'{"task": "dated", "for": "whenever"}', 409, "not a date"),
         ("/api/pause", b"{}", 400, '"task" is missing'),
         ("/api/pause", b'{"task": ""}', 400, '"task" is missing'),
-        ("/api/pause", b'{"task": "talk", "until": "2h"}', 400, "no field 'until'"),
+        ("/api/pause", b'{"task": "talk", "till": "2h"}', 400, "no field 'till'"),
+        ("/api/pause", b'{"task": "talk", "until": "2020-01-01"}', 409, "is past"),
         ("/api/pause", b'{"task": "talk", "for": 0}', 400, "1 millisecond"),
         ("/api/kill", b'{"run": "talk"}', 400, "either"),
         ("/api/kill", b'{"task": "dated"}', 409, "no run of 'dated' is running"),

@@ -67,7 +67,7 @@ def check(context: CliContext, crontabs: list[tuple[str, bool]], as_json: bool) 
         echo("No clock change is coming in the tasks' time zones.")
 
 
-def _unmailed(tasks: "Iterable[Task]") -> list[str]:
+def _unmailed(tasks: Iterable[Task]) -> list[str]:
     from nexrun.observers.mail import sendmail
 
     mails = (getattr(task.work, "mail", None) for task in tasks)
@@ -78,7 +78,7 @@ def _unmailed(tasks: "Iterable[Task]") -> list[str]:
     return []
 
 
-def _cut_dates(tasks: "Iterable[Task]") -> list[str]:
+def _cut_dates(tasks: Iterable[Task]) -> list[str]:
     from nexrun.crontab.syntax import cuts_date_format
     from nexrun.tasks.work import Shell
 
@@ -89,7 +89,7 @@ def _cut_dates(tasks: "Iterable[Task]") -> list[str]:
     ]
 
 
-def _ending_calendars(tasks: "Iterable[Task]", now: int) -> list[str]:
+def _ending_calendars(tasks: Iterable[Task], now: int) -> list[str]:
     """Those that end within a year. One that has ended is an error."""
     from nexrun.tasks.task import require_calendar
     from nexrun.triggers.timing import beyond_calendar
@@ -102,7 +102,7 @@ def _ending_calendars(tasks: "Iterable[Task]", now: int) -> list[str]:
     return list(filter(None, problems))
 
 
-def _missing_tasks(context: CliContext, tasks: "Iterable[Task]") -> list[str]:
+def _missing_tasks(context: CliContext, tasks: Iterable[Task]) -> list[str]:
     try:
         with suppress(NoLedger), context.ledger() as ledger:
             return ledger.missing_tasks(task.name for task in tasks)

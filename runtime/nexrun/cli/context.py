@@ -54,17 +54,17 @@ class CliContext:
             return self._loaded.name
         return setting("name", None, parse_app_name, "") or self.state.read(APP_NAME)
 
-    def target_beside(self, crontabs: "Crontabs") -> AppLocation | None:
+    def target_beside(self, crontabs: Crontabs) -> AppLocation | None:
         """Crontabs run by themselves, unless an app is named too."""
         return None if crontabs and self._app is None else require(self.target)
 
-    def left_out(self, crontabs: "Crontabs") -> str | None:
+    def left_out(self, crontabs: Crontabs) -> str | None:
         """A remark, if the working folder's app gives way to crontabs."""
         if crontabs and self._app is None and self.target is not None:
             return f"{DEFAULT} is left out; to have it too, put --app {DEFAULT} before the command"
         return None
 
-    def app(self, crontabs: "Crontabs" = (), optional: bool = False) -> "Registry":
+    def app(self, crontabs: Crontabs = (), optional: bool = False) -> Registry:
         from nexrun.worker.loader import load
 
         if self._loaded is None:
@@ -78,14 +78,14 @@ class CliContext:
         return self._loaded
 
     @cached_property
-    def _db(self) -> "Database":
+    def _db(self) -> Database:
         from nexrun.ledger.database import connect, is_postgres
 
         name = self.app_name() if is_postgres(self.ledger_url) else ""
         return connect(self.ledger_url, self.state, timeout=3, app_name=name)
 
     @contextmanager
-    def ledger(self, writing: bool = False) -> "Iterator[LedgerAPI]":
+    def ledger(self, writing: bool = False) -> Iterator[LedgerAPI]:
         """Reading leaves no ledger behind where there was none, and nothing here migrates one."""
         from nexrun.ledger import nodes, schema
         from nexrun.operations.ledger_api import LedgerAPI

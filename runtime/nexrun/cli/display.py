@@ -24,7 +24,7 @@ _MIN_WIDTH = 8
 _FREE_TEXT = ("Task", "Tasks", "Schedule", "Zone", "Host", "Reason", "Callback", "Key", "Arguments")
 
 
-def json_option(fn: F) -> F:
+def json_option[F: Callable[..., Any]](fn: F) -> F:
     return click.option("--json", "as_json", is_flag=True, help="Print JSON.")(fn)
 
 
@@ -81,10 +81,14 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
 
         widths[-1] = max(len(row[-1]) for row in (headings, *cells))
         widths, paint = _fitted(headings, widths, get_terminal_size().columns), coloured
-        headings, *cells = (list(map(shorten, row, widths)) for row in (headings, *cells))
-    lines = [click.style("  ".join(map(str.ljust, headings, widths)).rstrip(), bold=True)]
+        headings, *cells = (
+            list(map(shorten, row, widths, strict=True)) for row in (headings, *cells)
+        )
+    lines = [
+        click.style("  ".join(map(str.ljust, headings, widths, strict=True)).rstrip(), bold=True)
+    ]
     for *row, last in cells:
-        padded = [*map(str.ljust, row, widths), last]
+        padded = [*map(str.ljust, row, widths, strict=False), last]
         lines.append("  ".join(map(paint, padded)).rstrip())
     click.echo("\n".join(lines))
 

@@ -64,7 +64,7 @@ def simulate(
         _show(report, seconds)
 
 
-def _totals(tasks: "Mapping[str, Task]", rows: "list[RunRow]") -> list[dict[str, Any]]:
+def _totals(tasks: Mapping[str, Task], rows: list[RunRow]) -> list[dict[str, Any]]:
     from nexrun.triggers.times import iso
 
     slots: dict[str, list[int]] = defaultdict(list)
@@ -86,7 +86,7 @@ def _totals(tasks: "Mapping[str, Task]", rows: "list[RunRow]") -> list[dict[str,
     ]
 
 
-def _bunches(rows: "list[RunRow]", zone: tzinfo) -> list[dict[str, Any]]:
+def _bunches(rows: list[RunRow], zone: tzinfo) -> list[dict[str, Any]]:
     """The largest sets of tasks that start in one second. Most come back every hour or day.
 
     Followers are left out: they start when others end, which a simulation cannot know.

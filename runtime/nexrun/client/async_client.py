@@ -83,7 +83,7 @@ class AsyncClient:
         await to_thread(self._client.close)
 
 
-async def _to_its_end(fn: Callable[..., T], *args: object, **kwargs: object) -> T:
+async def _to_its_end[T](fn: Callable[..., T], *args: object, **kwargs: object) -> T:
     """A cancelled caller waits for the thread, or that could write after its rollback."""
     call = ensure_future(to_thread(fn, *args, **kwargs))
     try:

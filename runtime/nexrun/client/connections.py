@@ -70,7 +70,7 @@ class FileConnection(Connections):
                 os.stat(self._path)
                 raise PermissionError
             return os.stat(self._path).st_ino
-        except (FileNotFoundError, NotADirectoryError):
+        except FileNotFoundError, NotADirectoryError:
             raise _no_ledger(self._path) from None
         except OSError:
             raise NexrunError(

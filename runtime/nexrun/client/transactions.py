@@ -22,7 +22,7 @@ class OnLoop(NamedTuple):
     """A connection that was given to an `AsyncClient`."""
 
     connection: object
-    loop: "AbstractEventLoop"
+    loop: AbstractEventLoop
 
 
 class CallersTransaction:

@@ -28,7 +28,7 @@ class Options(NamedTuple):
     log: LogSettings
 
     @classmethod
-    def resolve(cls, given: Mapping[str, Any], variables: Mapping[str, str]) -> "Options":
+    def resolve(cls, given: Mapping[str, Any], variables: Mapping[str, str]) -> Options:
         """An option wins over its variable. The app may set those as it loads."""
 
         def one(name: str, parse: Callable[[Any], Any], default: Any) -> Any:
@@ -46,7 +46,7 @@ class Options(NamedTuple):
             log=LogSettings(one("log_level", parse_level, LEVELS["info"]), wants_json(variables)),
         )
 
-    def needing_restart(self, new: "Options") -> list[str]:
+    def needing_restart(self, new: Options) -> list[str]:
         fixed = ("ledger", "http", "host")
         return [f"NEXRUN_{n.upper()}" for n in fixed if getattr(self, n) != getattr(new, n)]
 

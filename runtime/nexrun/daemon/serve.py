@@ -45,8 +45,8 @@ _SHORT_LIFE_SECONDS, _FIRST_BACKOFF_SECONDS, _MAX_BACKOFF_SECONDS = 5.0, 0.1, 30
 class Daemon:
     """`given` has the options of the command line, which win over variables."""
 
-    _runtime: "Runtime"
-    _supervisor: "Supervisor"
+    _runtime: Runtime
+    _supervisor: Supervisor
 
     def __init__(self, load: Load, given: Mapping[str, Any], systemd: Systemd) -> None:
         self._load, self._given = load, given
@@ -303,7 +303,7 @@ class Daemon:
             self._replace_at = 0.0
             self._wake.set()
 
-    def _request_reload(self) -> "AsyncResult[ipc.Message]":
+    def _request_reload(self) -> AsyncResult[ipc.Message]:
         self._reloads.append(AsyncResult())
         self._wake.set()
         return self._reloads[-1]
@@ -325,7 +325,7 @@ class Daemon:
             raise NotRunning("the daemon is starting")
         return self._runtime.api.entries.for_job(method, args)
 
-    def _api(self) -> "DaemonAPI":
+    def _api(self) -> DaemonAPI:
         if not self._serving.wait(_STARTING_TIMEOUT_SECONDS):
             raise Unavailable(f"the daemon is {'stopping' if self._stopping else 'starting'}")
         return self._runtime.api

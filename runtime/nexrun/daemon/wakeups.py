@@ -24,7 +24,7 @@ OnStored = Callable[[float], object]
 
 def listen(
     state: StateFolder, url: str, app_name: str, now: Callable[[], float], on_stored: OnStored
-) -> "gevent.Greenlet[..., None]":
+) -> gevent.Greenlet[..., None]:
     """Until the greenlet is killed, `on_stored` gets the time that each client names."""
     if is_postgres(url):
         return gevent.spawn(_listen_to_server, url, app_name, on_stored)

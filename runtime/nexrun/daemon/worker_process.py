@@ -34,8 +34,8 @@ class WorkerProcess(WorkerHandle):
     def __init__(
         self,
         child: Child,
-        on_message: Callable[["WorkerProcess", ToScheduler], object],
-        on_exit: Callable[["WorkerProcess", int], object],
+        on_message: Callable[[WorkerProcess, ToScheduler], object],
+        on_exit: Callable[[WorkerProcess, int], object],
     ) -> None:
         self._group, self._connection = child.group, BufferedConnection(child.channel_fd)
         super().__init__(real_clock(), self._connection, StatusPage(child.page_fd), child.group.pid)

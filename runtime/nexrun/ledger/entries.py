@@ -86,7 +86,7 @@ class EntryRow(NamedTuple):
     last: RunRow | None = None
 
     @property
-    def position(self) -> "Position":
+    def position(self) -> Position:
         return self.due or 0, self.task, self.key
 
 

@@ -44,7 +44,7 @@ class TaskState:
     __slots__ = ("already_run", "cursor", "fingerprint", "first_seen", "key", "scope", "spec")
 
     def __init__(
-        self, spec: "TaskSpec", scope: str, fingerprint: str, cursor: int, first_seen: int = 0
+        self, spec: TaskSpec, scope: str, fingerprint: str, cursor: int, first_seen: int = 0
     ) -> None:
         self.spec = spec
         self.scope = scope
@@ -89,7 +89,7 @@ class EntryRef(NamedTuple):
     backfill: int = 0
 
     @classmethod
-    def of_step(cls, key: str = "", zone: str = "", backfill: int = 0) -> "EntryRef":
+    def of_step(cls, key: str = "", zone: str = "", backfill: int = 0) -> EntryRef:
         return cls(key or None, "", "", zone, 0, 0, backfill)
 
 
@@ -108,7 +108,7 @@ class RunRecord:
     finished: float | None = None
     reason: str | None = None
     traceback = ""
-    output: "RunOutput | None" = None
+    output: RunOutput | None = None
     locks: tuple[str, ...] = ()
     holds_fleet_lock = False
     waiting: str | None = None

@@ -62,7 +62,7 @@ class Postgres(Database):
         self._begin_writing = _TAKE_TURN.format(schema=schema, lock=lock)
         try:
             given = {key: str(value) for key, value in conninfo_to_dict(url).items()}
-        except (psycopg.Error, ValueError):
+        except psycopg.Error, ValueError:
             given = {"host": "@"}
         # A raw "@" or "/" in the password spills it into these parts, which messages show.
         if "@" in given.get("host", "") + given.get("dbname", "") or not re.fullmatch(
@@ -91,7 +91,7 @@ class Postgres(Database):
     ) -> list[Row]:
         if not rows:
             return []
-        arrays = map(_array, columns.split(), zip(*rows, strict=True))
+        arrays = map(_array, columns.split(), zip(*rows, strict=True), strict=True)
         return self.query(_with_rows(columns, sql), *arrays, *values)
 
     def has_tables(self) -> bool:

@@ -143,7 +143,7 @@ def _attempt(url: str, ping: Ping) -> str | None:
         return type(error).__name__
 
 
-def _request(url: str, ping: Ping) -> "Request":
+def _request(url: str, ping: Ping) -> Request:
     from urllib.request import Request
 
     parts = urlsplit(url)
@@ -171,7 +171,7 @@ def _semaphore(server: str) -> Semaphore:
 
 
 @cache
-def _opener() -> "OpenerDirector":
+def _opener() -> OpenerDirector:
     """Loading the certificates takes long enough to delay a timer, so it is done once, early."""
     import ssl
     from urllib.request import HTTPSHandler, build_opener

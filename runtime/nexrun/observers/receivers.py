@@ -38,7 +38,7 @@ def receivers(urls: Sequence[str]) -> dict[str, Callable[[Message], bool]]:
     return found
 
 
-def _notify(receiver: "Apprise", message: Message) -> bool:
+def _notify(receiver: Apprise, message: Message) -> bool:
     kind = "success" if message.good else "failure"
     with Timeout(_TIMEOUT_SECONDS, False):  # apprise's own limit starts again with each byte
         return bool(

@@ -70,5 +70,5 @@ def read_position(text: str) -> Position:
     try:
         due, name, key = json.loads(urlsafe_b64decode(text)) if text else BEGINNING
         return float(due), parse_key(name) if text else "", parse_key(key) if text else ""
-    except (ValueError, TypeError, RecursionError):
+    except ValueError, TypeError, RecursionError:
         raise ScheduleError("after must be as the page before gave it") from None

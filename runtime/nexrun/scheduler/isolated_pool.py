@@ -159,7 +159,7 @@ class IsolatedPool:
         elif len(self._spares) < self._admission.processes.limit:
             try:
                 spare = _Spare(self._start(spec, self.environment), preload, clock.monotonic())
-            except (CannotStart, OSError):  # the run will try again, and say why
+            except CannotStart, OSError:  # the run will try again, and say why
                 return
         else:
             return

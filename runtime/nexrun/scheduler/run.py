@@ -64,10 +64,10 @@ class Run(RunRecord):
 
     # What admission has given it.
     counted = False
-    places: tuple["ConcurrencyLimiter", ...] = ()
+    places: tuple[ConcurrencyLimiter, ...] = ()
 
     # Where the dispatcher has it.
-    worker: "WorkerHandle | None" = None
+    worker: WorkerHandle | None = None
     ticket = 0
     action: Action | None = None
     """The step whose `reply` it waits for."""

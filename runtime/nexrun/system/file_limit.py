@@ -23,7 +23,7 @@ def raise_file_limit() -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (_raised, hard))
 
 
-def with_original_file_limit(start_program: Callable[P, T]) -> Callable[P, T]:
+def with_original_file_limit[**P, T](start_program: Callable[P, T]) -> Callable[P, T]:
     """The function must open no file itself: every number below that limit may be in use."""
 
     @wraps(start_program)

@@ -25,7 +25,7 @@ class HostLocks:
         fd, start = self._place(name)
         try:
             fcntl.lockf(fd, fcntl.LOCK_EX | fcntl.LOCK_NB, holder % _RANGE_LEN + 1, start)
-        except (BlockingIOError, PermissionError):
+        except BlockingIOError, PermissionError:
             return False
         return True
 

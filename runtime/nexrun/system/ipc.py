@@ -27,7 +27,7 @@ def decode(line: bytes) -> Message:
         raise NexrunError(f"a request is one line of at most {MAX_REQUEST_BYTES:,} bytes")
     try:
         message = json.loads(line)
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         message = None
     if not isinstance(message, dict) or not isinstance(message.get("op"), str):
         raise NexrunError('a request is a JSON object with an "op"')
@@ -146,7 +146,7 @@ def exchange(
 def _connect_to_daemon(state: StateFolder) -> socket.socket:
     try:
         return connect(state, CONTROL, _GREETING_TIMEOUT_SECONDS)
-    except (FileNotFoundError, NotADirectoryError):
+    except FileNotFoundError, NotADirectoryError:
         raise NotRunning(f"the daemon is not running in {state}") from None
     except ConnectionRefusedError:
         stale = "it died, and left a stale socket"

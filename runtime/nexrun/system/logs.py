@@ -120,7 +120,7 @@ def _plain(value: object) -> object:
     """The value itself, unless it hides a secret or JSON cannot hold it."""
     try:
         text = _encode(value)
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         return quoted(value)
     return value if redact(text) == text else redact(repr(value))
 

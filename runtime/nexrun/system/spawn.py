@@ -62,7 +62,7 @@ class ProcessGroup:
                 fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)
 
     @classmethod
-    def start(cls, argv: Sequence[str], **options: Any) -> "ProcessGroup":
+    def start(cls, argv: Sequence[str], **options: Any) -> ProcessGroup:
         """Options are those of `Popen`."""
         tag = process_tags.for_child()
         return cls(_start(argv, tag.start, **options), tag)

@@ -20,7 +20,7 @@ def default_folder(app_file: str | None) -> str:
     return os.path.join(home, "nexrun")
 
 
-def ambient_folder() -> "StateFolder":
+def ambient_folder() -> StateFolder:
     """For an app that is being made: the folder that the CLI chose, or would choose for it."""
     if chosen := StateFolder.chosen:
         return chosen
@@ -44,7 +44,7 @@ LEDGER_URL, APP_NAME = "ledger-url", "app-name"
 
 
 class StateFolder:
-    chosen: "StateFolder | None" = None
+    chosen: StateFolder | None = None
     """That of the app which nexrun has loaded or started in this process."""
 
     def __init__(self, path: str) -> None:
@@ -99,7 +99,7 @@ class StateFolder:
     def has(self, name: str) -> bool:
         try:
             os.stat(self / name)
-        except (FileNotFoundError, NotADirectoryError):
+        except FileNotFoundError, NotADirectoryError:
             return False
         except OSError as error:
             raise self.unusable(error) from None
@@ -112,7 +112,7 @@ class StateFolder:
         try:
             with open(self / name, encoding="utf-8") as file:
                 return file.read().strip()
-        except (FileNotFoundError, NotADirectoryError):
+        except FileNotFoundError, NotADirectoryError:
             return ""
         except OSError as error:
             raise self.unusable(error) from None
@@ -144,7 +144,7 @@ class StateFolder:
         return self.read("host")
 
     @cached_property
-    def locks(self) -> "HostLocks":
+    def locks(self) -> HostLocks:
         from nexrun.system.hostlocks import FILES, HostLocks
 
         self.create()
@@ -157,7 +157,7 @@ class StateFolder:
 
         try:
             return identity_of(os.stat(self / "locks/0")) == self.locks.identity()
-        except (FileNotFoundError, NotADirectoryError):
+        except FileNotFoundError, NotADirectoryError:
             return False
 
 

@@ -43,7 +43,7 @@ class TaskBuilder(TaskOptions):
         work: Work,
         naming: _Naming,
         origin: SourceLocation,
-        group: "Group | None",
+        group: Group | None,
         zone: tzinfo | None,
     ) -> None:
         super().__init__()
@@ -171,7 +171,7 @@ class TaskFactory(ABC):
     def _new(self, work: Work, naming: _Naming, origin: SourceLocation) -> TaskBuilder: ...
 
     @abstractmethod
-    def group(self) -> "Group":
+    def group(self) -> Group:
         """Settings for several tasks. A task's own win; hooks, filters and locks add up."""
 
     def call(self, fn: Callable[..., object], /, *args: Any, **kwargs: Any) -> TaskBuilder:
@@ -219,7 +219,7 @@ class TaskFactory(ABC):
         builder._error = problem
         return builder
 
-    def crontab(self, path: Path, system: bool = False) -> "Group":
+    def crontab(self, path: Path, system: bool = False) -> Group:
         """Add each line of a crontab, or of a folder of them. `system` ones have a user column."""
         from nexrun.crontab.reader import read_crontabs
 
@@ -263,7 +263,7 @@ class Schedule(TaskFactory):
         self._errors: list[str] = []
         self._crontab_of: dict[str, str] = {}
 
-    def group(self) -> "Group":
+    def group(self) -> Group:
         return Group(self, self._open[-1] if self._open else None)
 
     def _new(self, work: Work, naming: _Naming, origin: SourceLocation) -> TaskBuilder:
@@ -279,12 +279,12 @@ class Group(TaskOptions, TaskFactory):
 
     __slots__ = ("_group", "_schedule")
 
-    def __init__(self, schedule: Schedule, outer: "Group | None") -> None:
+    def __init__(self, schedule: Schedule, outer: Group | None) -> None:
         super().__init__()
         self._schedule = schedule
         self._group = outer
 
-    def group(self) -> "Group":
+    def group(self) -> Group:
         return Group(self._schedule, self)
 
     def _new(self, work: Work, naming: _Naming, origin: SourceLocation) -> TaskBuilder:

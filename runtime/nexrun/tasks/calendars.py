@@ -66,7 +66,7 @@ def _calendar(name: str) -> WorkingDays:
     return WorkingDays(name, day_number(date(min(years), 1, 1)), b"".join(years.values()))
 
 
-def _find(name: str) -> "tuple[str, HolidayBase]":
+def _find(name: str) -> tuple[str, HolidayBase]:
     """Also returns its name in one spelling, since that is part of the fingerprint."""
     from holidays import country_holidays, financial_holidays
     from holidays.registry import EntityLoader

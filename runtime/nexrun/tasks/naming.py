@@ -87,7 +87,7 @@ def _lambdas(source: str) -> dict[int, list[ast.Lambda]]:
     by_line = defaultdict(list)
     try:
         tree = ast.parse(source)
-    except (SyntaxError, ValueError):  # the file has changed since, or it only embeds Python
+    except SyntaxError, ValueError:  # the file has changed since, or it only embeds Python
         return {}
     for node in ast.walk(tree):
         if isinstance(node, ast.Lambda):

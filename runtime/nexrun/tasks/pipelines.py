@@ -59,7 +59,7 @@ def pipeline_of(tasks: Mapping[str, Task], name: str) -> list[Task]:
     return [tasks[one] for one in reachable(name, neighbours)]
 
 
-def reachable(start: T, neighbours: Mapping[T, list[T]]) -> list[T]:
+def reachable[T](start: T, neighbours: Mapping[T, list[T]]) -> list[T]:
     """Nearest first, beginning with `start` itself."""
     found, seen = [start], {start}
     for one in found:

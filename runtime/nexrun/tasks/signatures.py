@@ -1,6 +1,7 @@
 """Checks on the functions that users hand over, made when they hand them over."""
 
 import inspect
+from annotationlib import Format
 from collections.abc import Callable, Mapping
 from functools import lru_cache, partial
 from types import BuiltinFunctionType, FunctionType, MethodType
@@ -9,6 +10,8 @@ from typing import Any
 from nexrun.text import quoted
 
 _GENERATOR = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
+# An annotation may name what is defined further down, or only for a type checker.
+_signature = partial(inspect.signature, annotation_format=Format.STRING)
 
 
 def check_callable(fn: object) -> None:
@@ -53,8 +56,8 @@ def signature_error(
 def _signature_error(fn: Callable[..., object], count: int, *keywords: str) -> str | None:
     try:
         # A decorator may supply arguments itself, so check the wrapper and not what it wraps.
-        signature = inspect.signature(fn, follow_wrapped=False)
-    except (TypeError, ValueError):  # many built-ins have no signature
+        signature = _signature(fn, follow_wrapped=False)
+    except TypeError, ValueError:  # many built-ins have no signature
         return None
     try:
         signature.bind(*range(count), **dict.fromkeys(keywords))
@@ -71,7 +74,7 @@ def partial_signature_error(
 ) -> str | None:
     """The same, if more arguments are to follow."""
     try:
-        inspect.signature(fn, follow_wrapped=False).bind_partial(*range(count), **keywords)
+        _signature(fn, follow_wrapped=False).bind_partial(*range(count), **keywords)
     except TypeError as error:
         return str(error)
     return None
@@ -79,6 +82,6 @@ def partial_signature_error(
 
 def takes_no_parameters(fn: Callable[..., object]) -> bool:
     try:
-        return not inspect.signature(fn).parameters
-    except (TypeError, ValueError):
+        return not _signature(fn).parameters
+    except TypeError, ValueError:
         return False

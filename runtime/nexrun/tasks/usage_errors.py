@@ -2,6 +2,7 @@
 
 import inspect
 import re
+from annotationlib import Format
 from collections.abc import AsyncGenerator, Callable, Coroutine, Generator
 from functools import wraps
 from traceback import walk_tb
@@ -71,7 +72,7 @@ class WrongArguments(TypeError):
     """A method of the fluent API was called with arguments that it does not take."""
 
 
-def explain_wrong_arguments(cls: type[T]) -> type[T]:
+def explain_wrong_arguments[T](cls: type[T]) -> type[T]:
     """A class decorator: its public methods raise `WrongArguments` where Python would refuse."""
 
     def wrap(method: Callable[..., object]) -> Callable[..., object]:
@@ -122,5 +123,5 @@ def _wrong_arguments(method: Callable[..., object], problem: str) -> str:
 
 
 def _usage(fn: Callable[..., object]) -> str:
-    _, *parameters = inspect.signature(fn).parameters.values()
+    _, *parameters = inspect.signature(fn, annotation_format=Format.STRING).parameters.values()
     return f".{fn.__name__}({', '.join(str(p.replace(annotation=p.empty)) for p in parameters)})"

@@ -55,7 +55,7 @@ Work = Call | Command | Shell
 W = TypeVar("W", bound=Work)
 
 
-def with_arguments(work: W, arguments: str) -> W:
+def with_arguments[W: Work](work: W, arguments: str) -> W:
     """The work with an entry's arguments, which are JSON, after its own."""
     args, kwargs = json.loads(arguments)
     if isinstance(work, Call):

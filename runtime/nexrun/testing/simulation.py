@@ -37,7 +37,7 @@ Failure = bool | int | BaseException | type[BaseException]
 
 
 class _SimulatedLedger(Connections):
-    def __init__(self, simulation: "Simulation") -> None:
+    def __init__(self, simulation: Simulation) -> None:
         self._simulation, self._test = simulation, getcurrent()
 
     @contextmanager

@@ -21,7 +21,7 @@ _WARM_UP_SECONDS = 0.00015
 class Tick:
     __slots__ = ("args", "busy", "due", "fn", "id", "owed", "period", "rounds", "timers")
 
-    def __init__(self, timers: "Timers", period: float, fn: Callable[..., Any]) -> None:
+    def __init__(self, timers: Timers, period: float, fn: Callable[..., Any]) -> None:
         self.timers, self.period, self.fn = timers, period, fn
         self.due = timers.now() + period
         self.id = 0

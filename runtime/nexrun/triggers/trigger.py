@@ -28,7 +28,7 @@ class Trigger(ABC):
         """How many slots lie in (after, through], without visiting each."""
 
     @property
-    def effective(self) -> "Trigger":
+    def effective(self) -> Trigger:
         """The trigger whose slots the task's runs have."""
         return self
 

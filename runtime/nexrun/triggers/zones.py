@@ -40,7 +40,7 @@ def parse_zone(value: object) -> tzinfo:
 def _named(name: str) -> tzinfo:
     try:
         return ZoneInfo(name)
-    except (KeyError, ValueError, OSError, TypeError):  # tzdata imports the name as a package
+    except KeyError, ValueError, OSError, TypeError:  # tzdata imports the name as a package
         known = _known_names()
     for key in known:
         if key.lower() == name.lower():
@@ -63,12 +63,11 @@ def _known_names() -> list[str]:
 def stored_zone(name: str) -> tzinfo:
     """The zone whose `str` this is. One that cannot be found again only affects display."""
     try:
-        return datetime.strptime(name, "UTC%z").tzinfo or UTC
+        if name.startswith(("UTC+", "UTC-")):
+            return datetime.strptime(name, "UTC%z").tzinfo or UTC
+        return parse_zone(name)
     except ValueError:
-        try:
-            return parse_zone(name)
-        except ValueError:
-            return UTC
+        return UTC
 
 
 @cache

@@ -152,7 +152,7 @@ class Api:
 def _json_object(*known: str) -> Json:
     try:
         body = json.loads(request.get_data())
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         body = None
     if not isinstance(body, dict):
         raise BadRequest("the body must be a JSON object")

@@ -172,7 +172,7 @@ def _route_structlog() -> None:
         structlog.configure([structlog.contextvars.merge_contextvars, _deliver], _wrapper())
 
 
-def logger_for(run: RunContext) -> "FilteringBoundLogger":
+def logger_for(run: RunContext) -> FilteringBoundLogger:
     import structlog
 
     processors = [structlog.contextvars.merge_contextvars, _deliver]
@@ -180,7 +180,7 @@ def logger_for(run: RunContext) -> "FilteringBoundLogger":
     return made
 
 
-def _wrapper() -> "type[FilteringBoundLogger]":
+def _wrapper() -> type[FilteringBoundLogger]:
     import structlog
 
     return structlog.make_filtering_bound_logger(min(log.level, logging.INFO))

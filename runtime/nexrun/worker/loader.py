@@ -42,7 +42,7 @@ def load(
     crontabs: Crontabs = (),
     chosen: Sequence[str] = (),
     to_serve: bool = False,
-) -> "Registry":
+) -> Registry:
     """Under gevent. `chosen` names the variables over which an option has won."""
     patch()
     from nexrun.worker import fork_safety
@@ -66,7 +66,7 @@ def load_plain(
     crontabs: Crontabs = (),
     chosen: Sequence[str] = (),
     to_serve: bool = False,
-) -> "Registry":
+) -> Registry:
     """Timers that the app sets stay frozen until the daemon starts; elsewhere they are dropped."""
     from nexrun import timers
     from nexrun.registry import Registry
@@ -82,7 +82,7 @@ def load_plain(
     changed = [name for name in changed_variables(variables) if name not in chosen]
     _refuse_late_variables(app, changed, target, state, crontabs)
 
-    def add_crontabs(schedule: "Schedule") -> None:
+    def add_crontabs(schedule: Schedule) -> None:
         for path, system in crontabs:
             schedule.crontab(path, system)
 
@@ -96,7 +96,7 @@ def load_plain(
 
 
 def _refuse_late_variables(
-    app: "Registry",
+    app: Registry,
     changed: list[str],
     target: AppLocation | None,
     state: StateFolder,
@@ -156,7 +156,7 @@ def _import(target: AppLocation) -> ModuleType:
     return module
 
 
-def _app_in(module: ModuleType, target: AppLocation) -> "Registry":
+def _app_in(module: ModuleType, target: AppLocation) -> Registry:
     from nexrun.registry import Registry
 
     apps = {name: value for name, value in vars(module).items() if isinstance(value, Registry)}

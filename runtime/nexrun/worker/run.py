@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 class RunOwner(Protocol):
     clock: Clock
-    watchdog: "Watchdog | None"
+    watchdog: Watchdog | None
 
     def on_output(self, run: Any, stream: str, text: str) -> None: ...
 
@@ -46,14 +46,14 @@ class RunContext:
     reason: str | None = None
     error: BaseException | None = None
     ended = False
-    scope: "CancelScope | None" = None
+    scope: CancelScope | None = None
     cancel_reason: str | None = None
-    children: "tuple[gevent.Greenlet[..., Any], ...]" = ()
+    children: tuple[gevent.Greenlet[..., Any], ...] = ()
     cwd_and_umask: tuple[str, int] | None = None
     streams: tuple[Any, Any] | None = None
     """Its own stdout and stderr, while other code has the loop."""
     output: RunOutput | None = None
-    _public: "Run | None" = None
+    _public: Run | None = None
 
     def __init__(self, owner: RunOwner, name: str, zone: tzinfo, id: int, slot: int) -> None:
         self.owner = owner
@@ -62,10 +62,10 @@ class RunContext:
         self.id = id
         self.slot = slot
 
-    def update(self, info: "RunInfo") -> None:
+    def update(self, info: RunInfo) -> None:
         self.id, _, _, self.zone, self.attempt, self.key, self.arguments = info
 
-    def public(self) -> "Run":
+    def public(self) -> Run:
         if self._public is None:
             self._public = Run(self)
         return self._public
@@ -138,7 +138,7 @@ class Run:
         return self._context.error
 
     @property
-    def log(self) -> "FilteringBoundLogger":
+    def log(self) -> FilteringBoundLogger:
         """A structlog logger whose lines carry the task and the run, and are kept with it."""
         from nexrun.worker.capture import logger_for
 
@@ -151,9 +151,7 @@ class Run:
         else:
             self._context.owner.clock.sleep(parse_duration(duration))
 
-    def spawn(
-        self, fn: Callable[..., Any], *args: Any, **kwargs: Any
-    ) -> "gevent.Greenlet[..., Any]":
+    def spawn(self, fn: Callable[..., Any], *args: Any, **kwargs: Any) -> gevent.Greenlet[..., Any]:
         """Start a greenlet that is killed when the attempt ends."""
         context, child = self._context, gevent.Greenlet(call_in_child, fn, args, kwargs)
         child.gr_context = copy_context()

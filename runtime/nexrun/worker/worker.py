@@ -187,7 +187,7 @@ def _answer(op: str) -> Any:
     return {"timers": timers.stats()["pending"], "abandoned": len(deadlines.abandoned)}
 
 
-def _inherit_context(child: "gevent.Greenlet[..., object]") -> None:
+def _inherit_context(child: gevent.Greenlet[..., object]) -> None:
     """A greenlet that a run starts prints and logs as that run."""
     if child.gr_context is None and (running_run() or capture.relay.get()):
         child.gr_context = copy_context()

@@ -24,7 +24,7 @@ def cancel_psycopg_queries() -> None:
         _waiting[connection] = getcurrent()
         try:
             return wait(connection, *args, **kwargs)
-        except (DeadlineExceeded, Cancelled, GreenletExit):
+        except DeadlineExceeded, Cancelled, GreenletExit:
             if _is_busy(connection):
                 try:
                     with suppress(psycopg.Error):
