@@ -1,22 +1,19 @@
 """A persistent Python runtime that replaces cron. Importing it patches and starts nothing."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING
-
 from nexrun.version import __version__
 
-if TYPE_CHECKING:
-    from nexrun import timers
-    from nexrun.app import App
-    from nexrun.cache import Cache
-    from nexrun.client.async_client import AsyncClient
-    from nexrun.client.client import Client, Entry
-    from nexrun.errors import NexrunError, ScheduleError
-    from nexrun.tasks.builder import Schedule
-    from nexrun.tasks.work import Job
-    from nexrun.timers import after, clear, tick
-    from nexrun.worker.event_hooks import Event
-    from nexrun.worker.run import Run, current_run
+# Lazy, so that `nexrun status` never pays for gevent.
+lazy import nexrun.timers as timers
+lazy from nexrun.app import App
+lazy from nexrun.cache import Cache
+lazy from nexrun.client.async_client import AsyncClient
+lazy from nexrun.client.client import Client, Entry
+lazy from nexrun.errors import NexrunError, ScheduleError
+lazy from nexrun.tasks.builder import Schedule
+lazy from nexrun.tasks.work import Job
+lazy from nexrun.timers import after, clear, tick
+lazy from nexrun.worker.event_hooks import Event
+lazy from nexrun.worker.run import Run, current_run
 
 __all__ = [
     "App",
@@ -37,32 +34,3 @@ __all__ = [
     "tick",
     "timers",
 ]
-
-# Loaded on first use, so that `nexrun status` never pays for gevent.
-_HOMES = {
-    "App": "app",
-    "AsyncClient": "client.async_client",
-    "Cache": "cache",
-    "Client": "client.client",
-    "Entry": "client.client",
-    "Event": "worker.event_hooks",
-    "Job": "tasks.work",
-    "NexrunError": "errors",
-    "Run": "worker.run",
-    "Schedule": "tasks.builder",
-    "ScheduleError": "errors",
-    "after": "timers",
-    "clear": "timers",
-    "current_run": "worker.run",
-    "tick": "timers",
-}
-
-if not TYPE_CHECKING:
-
-    def __getattr__(name):
-        if name == "timers":
-            return import_module("nexrun.timers")
-        if name not in _HOMES:
-            raise AttributeError(f"module 'nexrun' has no attribute {name!r}")
-        value = globals()[name] = getattr(import_module(f"nexrun.{_HOMES[name]}"), name)
-        return value

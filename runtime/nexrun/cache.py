@@ -7,15 +7,13 @@ import sqlite3
 import sys
 import time
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from nexrun.errors import NexrunError
 from nexrun.system.hostlocks import FLOCK, identity_of
 from nexrun.system.state import StateFolder
 from nexrun.text import quoted
 from nexrun.triggers.durations import Duration, parse_duration
-
-T = TypeVar("T")
 
 _MISSING: Any = object()
 _BUSY_TIMEOUT_SECONDS = 10.0
@@ -60,7 +58,7 @@ class Cache:
             self._written = 0
             self._make_room()
 
-    def remember(self, key: str, compute: Callable[[], T], ttl: Duration | None = None) -> T:
+    def remember[T](self, key: str, compute: Callable[[], T], ttl: Duration | None = None) -> T:
         """The cached value, or else what `compute` returns, which is then cached."""
         if not callable(compute):
             raise TypeError("write remember(key, compute, ttl=...), where compute is a function")

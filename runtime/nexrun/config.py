@@ -3,12 +3,10 @@
 import os
 import re
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from nexrun.errors import NexrunError
 from nexrun.text import quoted
-
-T = TypeVar("T")
 
 _SIZE = re.compile(r"(\d{1,15}(?:\.\d{1,9})?) ?(?:([kmgt])i?)?b?", re.ASCII)
 

@@ -3,13 +3,10 @@
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import TypeVar
 
 import gevent
 
 from nexrun.system.logs import log
-
-T = TypeVar("T")
 
 _YIELD_EVERY_SECONDS = 0.005  # for a receiver that never waits
 

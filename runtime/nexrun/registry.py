@@ -5,7 +5,7 @@ import json
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import tzinfo
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol
 
 import click
 
@@ -38,8 +38,6 @@ if TYPE_CHECKING:
     from nexrun.worker.event_hooks import Event
     from nexrun.worker.run import Run
 
-F = TypeVar("F", bound=Callable[..., object])
-Wrapper = TypeVar("Wrapper", bound=Callable[["Run"], Iterator[object]])
 Definer = Callable[[Schedule], object]
 
 _SETTINGS = {"name", "timezone", "alerts", "heartbeat", "cache_size", *Limits._fields}
@@ -148,22 +146,22 @@ class Registry:
 
         return register
 
-    def on_start(self, fn: F) -> F:
+    def on_start[F: Callable[..., object]](self, fn: F) -> F:
         """Call `fn` in each new worker, before its tasks are scheduled."""
         self.start_hooks.append(_hook(fn, 0, "@app.on_start"))
         return fn
 
-    def on_stop(self, fn: F) -> F:
+    def on_stop[F: Callable[..., object]](self, fn: F) -> F:
         """Call `fn` when a worker's last run has ended."""
         self.stop_hooks.append(_hook(fn, 0, "@app.on_stop"))
         return fn
 
-    def on_event(self, fn: F) -> F:
+    def on_event[F: Callable[..., object]](self, fn: F) -> F:
         """Call `fn(event)` for each event, in order, apart from the runs."""
         self.event_hooks.append(_hook(fn, 1, "@app.on_event"))
         return fn
 
-    def around_run(self, fn: Wrapper) -> Wrapper:
+    def around_run[Wrapper: Callable[["Run"], Iterator[object]]](self, fn: Wrapper) -> Wrapper:
         """Wrap each attempt of a Python task in `fn(run)`, a generator that yields once."""
         is_generator: bool = inspect.isgeneratorfunction(fn)
         if not is_generator or signature_error(fn, 1):

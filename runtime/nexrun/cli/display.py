@@ -5,13 +5,11 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any, TypeVar
+from typing import Any
 
 import click
 
 from nexrun.text import printable, shorten
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 COLOURS = {
     **dict.fromkeys(("succeeded", "healthy"), "green"),

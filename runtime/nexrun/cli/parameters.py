@@ -7,7 +7,6 @@ from typing import Any
 
 import click
 
-from nexrun.cli.display import F
 from nexrun.triggers.durations import parse_duration, parse_timeout
 
 
@@ -36,7 +35,7 @@ def moment(option: str, text: str, zone: Any, now: int, *, past: bool) -> int:
         raise click.BadParameter(str(error), param_hint=option) from None
 
 
-def crontab_options(fn: F) -> F:
+def crontab_options[F: Callable[..., Any]](fn: F) -> F:
     """Hands `fn` its `crontabs`."""
 
     @click.option(

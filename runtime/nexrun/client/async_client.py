@@ -7,15 +7,13 @@ from contextlib import suppress
 from datetime import tzinfo
 from itertools import islice
 from os import PathLike
-from typing import Any, TypeVar
+from typing import Any
 
 from nexrun.client.client import Client, Entry, Key
 from nexrun.client.transactions import OnLoop
 from nexrun.ledger.entries import PAGE_ROWS
 from nexrun.triggers.durations import Duration
 from nexrun.triggers.times import Moment
-
-T = TypeVar("T")
 
 
 class AsyncClient:

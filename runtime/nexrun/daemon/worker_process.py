@@ -3,7 +3,7 @@
 import signal
 from collections.abc import Callable
 from math import inf
-from typing import Any, TypeVar
+from typing import Any
 
 from gevent import Timeout
 from gevent.queue import Queue
@@ -26,8 +26,6 @@ from nexrun.system.spawn import Child, exit_text, watch_exit
 from nexrun.timers.real import real_clock
 from nexrun.triggers.durations import format_duration
 from nexrun.version import VERSION_MISMATCH, __version__
-
-T = TypeVar("T")
 
 
 class WorkerProcess(WorkerHandle):
@@ -54,7 +52,7 @@ class WorkerProcess(WorkerHandle):
         # A job may close the channel, or exec another program. Such a worker is of no more use.
         self._connection.listen(self._receive, lambda: self._group.signal(signal.SIGKILL))
 
-    def expect(self, kind: type[T]) -> T:
+    def expect[T](self, kind: type[T]) -> T:
         """Wait for the next step of its start. Raises if that fails."""
         left = self.born + LOAD_TIMEOUT_SECONDS - self._clock.monotonic()
         late = f"the worker did not start within {format_duration(LOAD_TIMEOUT_SECONDS)}"

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from datetime import tzinfo
 from itertools import islice
-from typing import TypeVar
 
 from gevent import Timeout, get_hub
 from gevent.queue import Queue
@@ -35,7 +34,6 @@ from nexrun.triggers.times import iso, parse_relative
 from nexrun.triggers.trigger import Follows
 from nexrun.version import __version__
 
-T = TypeVar("T")
 Send = Callable[[str, str], object]
 
 _NOTABLE_HOLD_SECONDS = 1.0
@@ -58,11 +56,11 @@ class DaemonAPI:
         self._dispatcher = scheduler.dispatcher
         self._reported_outage = 0.0
 
-    def read(self, fn: Callable[[LedgerAPI], T]) -> T:
+    def read[T](self, fn: Callable[[LedgerAPI], T]) -> T:
         """Ask the ledger, in its reading thread."""
         return self._writer.read(lambda db: fn(LedgerAPI(db, self.state, self._writer.me.id)))
 
-    def yielding(self, items: Iterable[T]) -> Iterator[T]:
+    def yielding[T](self, items: Iterable[T]) -> Iterator[T]:
         """Go through many items, giving way to the schedule every few milliseconds."""
         clock = self._clock
         yield_at = clock.monotonic() + _YIELD_EVERY_SECONDS
@@ -407,7 +405,7 @@ class DaemonAPI:
             raise Unavailable(self.describe_hold() or "the daemon's worker is being replaced")
         return worker
 
-    def _write(self, fn: Callable[[LedgerAPI], T]) -> T:
+    def _write[T](self, fn: Callable[[LedgerAPI], T]) -> T:
         """An error that is meant for the user must not fail the write that others share."""
         ask = wrap_errors((Refused,), lambda tx: fn(LedgerAPI(tx.db, self.state, tx.me.id, tx)))
         answer: T | Refused = self._writer.write(ask)

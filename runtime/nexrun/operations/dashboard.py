@@ -6,7 +6,7 @@ from contextlib import suppress
 from datetime import tzinfo
 from functools import partial
 from itertools import chain, islice
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from nexrun.errors import NexrunError, NotFound
 from nexrun.ledger import alerts, backfills, definitions, entries, overview, queries, run_search
@@ -29,8 +29,6 @@ from nexrun.tasks.spec import TaskSpec
 from nexrun.text import quoted
 from nexrun.triggers.trigger import Follows, OnDemand
 from nexrun.triggers.zones import machine_zone
-
-T = TypeVar("T")
 
 TASK_FILTERS = ("all", "trouble", "running", "waiting", "paused")
 _RECENT = 24
@@ -108,7 +106,7 @@ class Dashboard:
             return "ledger down"
         return None if self._scheduler.scheduling else "stopping"
 
-    def read(self, fn: Callable[[LedgerAPI], T]) -> T:
+    def read[T](self, fn: Callable[[LedgerAPI], T]) -> T:
         """A ledger that is down is not asked: it may not answer, and it lacks the latest runs."""
         if (ledger_error := self._scheduler.writer.error) is not None:
             raise LedgerError(str(ledger_error))
@@ -289,7 +287,7 @@ class Dashboard:
             )
         return self._task_health
 
-    def _read_or(self, if_down: T, fn: Callable[[LedgerAPI], T]) -> T:
+    def _read_or[T](self, if_down: T, fn: Callable[[LedgerAPI], T]) -> T:
         with suppress(LedgerError):
             return self.read(fn)
         return if_down

@@ -4,7 +4,7 @@ import json
 from base64 import urlsafe_b64decode, urlsafe_b64encode
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from gevent import Timeout
 from gevent.threadpool import ThreadPool
@@ -18,8 +18,6 @@ from nexrun.ledger.database import is_postgres
 from nexrun.ledger.entries import BEGINNING, PAGE_ROWS, EntryRow, Position
 from nexrun.system.state import StateFolder
 from nexrun.tasks.entry import NewEntry, parse_key
-
-T = TypeVar("T")
 
 _THREADS = 4
 _SERVER_SECONDS = 30.0
@@ -37,7 +35,7 @@ class DaemonEntries:
         )
         self.client = Client._over(self.store)
 
-    def call(self, fn: Callable[..., T], *args: object) -> T:
+    def call[T](self, fn: Callable[..., T], *args: object) -> T:
         """For a greenlet. SQLite would block the hub, and psycopg does not."""
         if self._threads is None:
             return fn(*args)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Generator
 from datetime import tzinfo
 from enum import Enum, auto
 from math import inf
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 from nexrun.ledger.models import RunRecord, TaskState
 from nexrun.ledger.waits import TASK_GONE
@@ -15,9 +15,8 @@ if TYPE_CHECKING:
     from nexrun.scheduler.limiter import ConcurrencyLimiter
     from nexrun.scheduler.worker_handle import WorkerHandle
 
-T = TypeVar("T")
 
-Coroutine = Generator[float, None, T]
+type Coroutine[T] = Generator[float, None, T]
 """A part of a run's life that can wait, at a tenth of a greenlet's cost.
 
 It yields the most seconds to wait. It may be resumed sooner, also for no reason, so each wait is a

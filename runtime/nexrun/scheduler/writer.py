@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from math import inf
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol
 
 from nexrun.ledger.batch import WriteRequest, WriteResult, write
 from nexrun.ledger.database import Database, LedgerError, LedgerFormatError
@@ -19,8 +19,6 @@ from nexrun.scheduler.open_ledger import OpenLedger
 from nexrun.system.logs import log
 from nexrun.timers.clock import Clock, Waiter
 from nexrun.triggers.trigger import Follows
-
-T = TypeVar("T")
 
 UNREACHABLE = "this host could not reach the ledger"
 _GATHER_SECONDS = 0.01
@@ -174,7 +172,7 @@ class LedgerWriter:
             self._next.request.locks.append((name, record.id))
         self._after_next(on_written)
 
-    def submit(
+    def submit[T](
         self, query: Callable[[WriteTransaction], T], on_done: Callable[[T], object] | None = None
     ) -> None:
         """Run `query` in the next transaction, once. If that fails, `on_done` is not called."""
@@ -187,12 +185,12 @@ class LedgerWriter:
 
         self.ask(query, on_answer)
 
-    def write(self, query: Callable[[WriteTransaction], T]) -> T:
+    def write[T](self, query: Callable[[WriteTransaction], T]) -> T:
         """The same for a greenlet, which waits for the answer."""
         answer: T = self._wait_for(partial(self.ask, query))
         return answer
 
-    def read(self, query: Callable[[Database], T]) -> T:
+    def read[T](self, query: Callable[[Database], T]) -> T:
         """Run `query` on a connection of its own, so that no claim waits for it."""
         db = self._ledger.reader_db
 

@@ -6,10 +6,6 @@ systemd's soft limit of 1,024 protects programs that use select(), so it must no
 import resource
 from collections.abc import Callable
 from functools import wraps
-from typing import ParamSpec, TypeVar
-
-P = ParamSpec("P")
-T = TypeVar("T")
 
 _WANTED = 524_288  # systemd's hard limit
 _original = resource.getrlimit(resource.RLIMIT_NOFILE)[0]

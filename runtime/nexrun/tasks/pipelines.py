@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from graphlib import CycleError, TopologicalSorter
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from nexrun.errors import ScheduleError
 from nexrun.tasks.task import Task, raise_all
@@ -10,8 +10,6 @@ from nexrun.text import did_you_mean, quoted, shorten
 from nexrun.triggers.describe import describe
 from nexrun.triggers.timing import resolve
 from nexrun.triggers.trigger import Follows, Untimed
-
-T = TypeVar("T")
 
 
 class _Linked(NamedTuple):

@@ -6,14 +6,12 @@ from annotationlib import Format
 from collections.abc import AsyncGenerator, Callable, Coroutine, Generator
 from functools import wraps
 from traceback import walk_tb
-from typing import Any, TypeVar
+from typing import Any
 
 from nexrun.errors import ScheduleError
 from nexrun.tasks.signatures import signature_error
 from nexrun.tasks.task import SourceLocation
 from nexrun.text import did_you_mean, quoted
-
-T = TypeVar("T")
 
 _WITH_ARGUMENTS = {
     "daily": 'for a time of day write .daily_at("02:00")',

@@ -3,7 +3,7 @@
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, cast
 
 from nexrun.errors import NexrunError
 
@@ -52,7 +52,6 @@ class Shell(NamedTuple):
 
 
 Work = Call | Command | Shell
-W = TypeVar("W", bound=Work)
 
 
 def with_arguments[W: Work](work: W, arguments: str) -> W:

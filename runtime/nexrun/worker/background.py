@@ -4,7 +4,7 @@ import signal
 import threading
 import time
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any
 from weakref import WeakSet
 
 import gevent
@@ -12,8 +12,6 @@ from greenlet import greenlet
 
 from nexrun.system import process_tags
 from nexrun.timers.clock import Clock
-
-T = TypeVar("T")
 
 _TERM_GRACE_SECONDS = 0.5
 
@@ -28,7 +26,7 @@ class Background:
         self._futures: set[Any] = set()
         self._tag: range | None = None
 
-    def add_future(self, future: T) -> T:
+    def add_future[T](self, future: T) -> T:
         self._futures.add(future)
         future.add_done_callback(self._futures.discard)  # type: ignore[attr-defined]
         return future

@@ -7,7 +7,6 @@ import atexit
 import os
 import sys
 from collections.abc import Callable, Sequence
-from typing import TypeVar
 
 import gevent
 from gevent import monkey
@@ -27,8 +26,6 @@ from nexrun.tasks.task import Task
 from nexrun.timers.real import real_clock
 from nexrun.worker.runner import Runner
 from nexrun.worker.worker import Worker, drop_timers, settings_of
-
-T = TypeVar("T")
 
 _FIRST_RESTART_SECONDS, _MAX_RESTART_SECONDS = 0.1, 30.0
 
@@ -94,7 +91,7 @@ class ChildScheduler:
         self._connection.close()
         self._exited.wait()
 
-    def _expect(self, kind: type[T]) -> T:
+    def _expect[T](self, kind: type[T]) -> T:
         if isinstance(message := self._inbox.get(), Failed):
             raise NexrunError(message.error)
         assert isinstance(message, kind)
