@@ -4,6 +4,7 @@ import sys
 USUAL = (
     *("timers", "peers", "deadlines", "held", "isolated", "failures", "everyday"),
     *("overload", "reloads", "history", "fleet", "entries", "million_entries", "pipelines"),
+    "dashboard",
 )
 LONG = ("soak", "crashes", "chaos", "entry_crashes")
 

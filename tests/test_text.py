@@ -28,6 +28,12 @@ def test_storable():
         ("redis://:hunter2@cache", "redis://:***@cache"),
         ("GET /x?a=1&API_KEY=abc&b=2", "GET /x?a=1&API_KEY=***&b=2"),
         ("https://a.test/0b5c1f0e-55aa-4f0e-9d3c-0123456789ab/fail", "https://a.test/***/fail"),
+        ("/x?apiKey=a&sig=b&X-Amz-Signature=c", "/x?apiKey=***&sig=***&X-Amz-Signature=***"),
+        (
+            "/x?auth=a&passwd=b&keys=c&authorization=d",
+            "/x?auth=***&passwd=***&keys=***&authorization=***",
+        ),
+        ("https://a.test/hook/xoxb-1234567890-Zq8vLp2WxYt7", "https://a.test/hook/***"),
     ],
 )
 def test_redact_hides_secrets(text, shown):
@@ -36,7 +42,14 @@ def test_redact_hides_secrets(text, shown):
 
 
 @pytest.mark.parametrize(
-    "text", ["http://a.test:8080/a-long-path-without-any-digits?page=2", "ann@a.test", "x=1"]
+    "text",
+    [
+        "http://a.test:8080/a-long-path-without-any-digits?page=2",
+        "ann@a.test",
+        "x=1",
+        "https://a.test/search?keyword=shoes&author=kim&design=3&passenger=2",
+        "https://a.test/orders/2027-01-04-invoice-batch-0042",
+    ],
 )
 def test_redact_leaves_the_rest(text):
     assert redact(text) == text

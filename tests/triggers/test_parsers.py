@@ -96,6 +96,11 @@ def test_moments(text, moment):
         ("yesterday", True, "01-03T00:00"),
         ("tomorrow 2pm", False, "01-05T14:00"),
         ("2027-02-01 03:00", True, "02-01T03:00"),
+        ("Yesterday at 2pm", True, "01-03T14:00"),
+        ("14:09 UTC", True, "01-03T15:09"),
+        ("2027-02-01 03:00 cet", True, "02-01T03:00"),
+        ("2027-02-01 03:00 CEST", True, "02-01T02:00"),
+        ("today 9:00 Asia/Tokyo", True, "01-04T01:00"),
     ],
 )
 def test_relative_moments(text, past, moment):

@@ -3,7 +3,14 @@ from contextlib import ExitStack
 import pytest
 
 from tests.harness import Site
+from tests.web.browsing import chromium
 from tests.web.served import Served
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as browser:
+        yield browser
 
 
 @pytest.fixture

@@ -105,6 +105,26 @@ def test_pause_and_resume(web):
     assert web.ask("/api/tasks")["counts"]["paused"] == 0
 
 
+def test_the_next_slot_is_the_first_after_the_longer_of_two_pauses(web):
+    web.act("pause", task="tenant4", until="2098-06-01")
+    web.act("pause", task="*", **{"for": "1h"})
+    paused, other = (web.ask("/api/task", name=name) for name in ("tenant4", "tenant5"))
+    web.act("resume", task="*")
+    web.act("resume", task="tenant4")
+    assert paused["pause"]["until"] == "2098-06-01T00:00:00+00:00"
+    assert paused["next"] == ["2099-01-01T00:00:00+00:00"]
+    assert other["pause"]["until"] < "2098" and other["next"] < ["2098"]
+
+
+def test_a_cause_is_in_the_api_and_in_status(web):
+    failed = web.run("broken")
+    cause = web.ask("/api/task", name="broken")["cause"]
+    assert (cause["kind"], cause["run"], cause["last_success"]) == ("failing", failed["id"], None)
+    assert cause["cause"] == "ZeroDivisionError: division by zero"
+    assert web.ask("/api/status")["causes"] == {"broken": cause}
+    assert "ZeroDivisionError" in web.site.run("status", code=None).stdout
+
+
 def test_the_timeline_holds_the_past_and_the_coming_day(web):
     def slots(task, outcome):
         (track,) = web.ask("/api/timeline", q=task)["tasks"]

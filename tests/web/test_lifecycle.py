@@ -21,6 +21,7 @@ def test_the_port_and_the_metrics_survive_a_reload(site, serve):
     site.write(APP)
     web = serve(site)
     web.run("quick")
+    web.act("pause", task="quick")
     going = web.act("run", task="long")["id"]
     site.write(APP.replace("quick", "newer"))
     with ThreadPoolExecutor() as pool:
@@ -30,6 +31,8 @@ def test_the_port_and_the_metrics_survive_a_reload(site, serve):
         reloading.result()
     assert [task["name"] for task in web.ask("/api/tasks")["tasks"]] == ["long", "newer", "local"]
     assert "Its history is still in the ledger" in web.page("/task", name="quick")
+    assert "is paused, but is not in this daemon" in web.page("/")
+    assert web.act("resume", task="quick") == {"message": "quick is resumed"}
     assert web.act("kill", run=going)["runs"][0]["outcome"] == "cancelled"
     assert 'nexrun_runs_total{outcome="succeeded"} 1' in web.page("/metrics")
 
@@ -93,3 +96,24 @@ def test_one_host_shows_and_controls_the_fleet(sites, serve, postgres_url):
         assert ">far" in text and PASSWORD not in text
     assert "No such task" in near.page("/timeline", q="nothing")
     assert near.act("kill", run=going)["runs"][0]["outcome"] == "cancelled"
+
+
+def test_pages_name_hosts_that_disagree_and_alerts_that_do_not_arrive(
+    sites, serve, postgres_url, listen
+):
+    receiver = listen(statuses=[503] * 1000)
+
+    def host(name, source):
+        site = sites(name)
+        site.write(source)
+        site.env |= {"NEXRUN_HOST": name, "NEXRUN_ALERTS": f"json://{receiver.address}/"}
+        return serve(site, "--ledger", postgres_url)
+
+    near = host("near", APP)
+    host("far", APP.replace('"quick").yearly', '"quick").monthly').replace("long", "other"))
+    near.run("local")
+    wait_for(lambda: "Alerts are not getting through" in near.page("/runs"))
+    overview = near.page("/")
+    assert "quick</a> has a schedule that is not in force on near" in overview
+    assert "long</a> is not on far" in overview
+    assert "not in force on near" in near.page("/task", name="quick")

@@ -179,9 +179,10 @@ class Watchdog:
         """From the timer; or from the scheduler, to cancel the holder."""
         self._armed_for = inf
         if not (since := self._numbers[HELD_SINCE]) or frame is None:
-            return None
+            return
         if self._checking:  # the signal has interrupted its own handler
-            return self._arm(0.0)
+            self._arm(0.0)
+            return
         self._checking, run = True, running_run()
         try:
             if run is not None and run.scope is not None and getcurrent() not in abandoned:
@@ -194,7 +195,6 @@ class Watchdog:
             if is_safe(frame, insist=True):
                 suspend_forever()
             self._arm(0.0)
-        return None
 
     def _enforce(self, run: RunContext, scope: CancelScope, frame: FrameType, held: float) -> None:
         """Raise in the holder if it is due, and the place is safe."""
@@ -202,17 +202,19 @@ class Watchdog:
         spared = run.outcome != "running" and held < _INSIST_AFTER_SECONDS
         if self._numbers[CANCEL] == run.ticket and scope.error is None and not spared:
             if not is_safe(frame, insist=held > _INSIST_AFTER_SECONDS):
-                return self._arm(0.0)
+                self._arm(0.0)
+                return
             cancel(run, self._page.cancel_reason())
         overdue, is_target = time.monotonic() - scope.due, getcurrent() is scope.target_greenlet()
         # A greenlet that the run started gets its share only if it keeps the loop from the hub.
         if overdue < 0 or not (is_target or held > _OTHER_GREENLETS_SECONDS):
-            return None
+            return
         scope.checks += 1
         if scope.checks < _RECHECKS_IN_LIBRARIES and overdue < 0.1 and is_in_library(frame):
-            return None
+            return
         if not is_safe(frame, insist=overdue > _INSIST_AFTER_SECONDS):
-            return None
+            return
         if scope.exhausted and getcurrent() is scope.greenlet:
-            return scope.abandon(stack_text(frame))
+            scope.abandon(stack_text(frame))
+            return
         raise scope.next_error() if is_target else gevent.GreenletExit()

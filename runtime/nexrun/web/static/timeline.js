@@ -16,13 +16,15 @@ function pickAtPointer(track, event) {
   pick(track, ((event.clientX - left) * 100) / width, (pixels * 100) / width);
 }
 
-// To the next mark in that direction, from the last pick or else from now.
+// To the next mark in that direction: beyond those that the last pick listed, or else from now.
 function pickNeighbour(track, direction) {
   const xs = (selector) => {
     const shapes = [...track.querySelectorAll(selector)].map((path) => path.getAttribute("d"));
     return [...shapes.join("").matchAll(/M([\d.]+)/g)].map(([, x]) => Number(x));
   };
   const from = xs(".picked")[0] ?? xs(".now")[0] ?? 50;
-  const ahead = xs(".mark").filter((x) => (x - from) * direction > 0.02);
+  const within = xs(".picked").length && new URL(location).searchParams.get("within");
+  const listed = (within * 100) / $(".timeline").dataset.span;
+  const ahead = xs(".mark").filter((x) => (x - from) * direction > listed);
   if (ahead.length) pick(track, direction > 0 ? Math.min(...ahead) : Math.max(...ahead), 0.1);
 }
