@@ -37,7 +37,7 @@ RUNS = f"""
     SELECT n + {{after}}, 1 + n / 2 - n / 2 / size * size, 0, slot, slot, slot + 1, slot + 90,
         CASE WHEN n = 1 THEN 'cancelled' WHEN n / 47 * 47 = n THEN 'failed' ELSE 'succeeded' END,
         CASE WHEN n / 47 * 47 = n THEN 'OSError: no route to host' END, 0, 'host'
-    FROM (SELECT n, slot, CASE WHEN n / 2 * 2 = n THEN {BUSY} ELSE {TASKS - 4} END AS size FROM timed) t"""
+    FROM timed"""
 PAGES = """
     / /?page=200 /?q=syncs+77 /?show=trouble&page=10 /?q=busy
     /timeline /timeline?page=400 /timeline?q=busy /timeline?q=busy&span=14d

@@ -12,7 +12,7 @@ from tests.ledger.writing import HOUR, SECOND
 OUTCOMES = ["succeeded"] * 8 + ["failed", "timed_out", "skipped"]
 
 
-@pytest.mark.parametrize("max_scanned", [7, 60_000])
+@pytest.mark.parametrize("max_scanned", [7, 30_000])
 def test_pages_hold_what_a_plain_filter_finds(node, monkeypatch, max_scanned):
     monkeypatch.setattr(run_search, "_MAX_SCANNED", max_scanned)
     choose = random.Random(1).choice

@@ -14,7 +14,7 @@ def test_a_failing_task_keeps_its_error_and_times_through_pruning_and_downtime(t
     def fails(run):
         return run.scheduled_for.timestamp() * 1000 > START + 3000
 
-    rig = Rig(tmp_path, lambda task: task("task", fails=fails).every_second().keep(runs=5))
+    rig = Rig(tmp_path, lambda task: task("task", fails=fails).every_second().keep(1, days=0.001))
     daemon = rig.serve()
     rig.advance(440)
     daemon.stop()

@@ -90,27 +90,34 @@ def activity(
 
     Runs that were pruned, or are more than can be read quickly, have the outcome "older".
     """
-    each = f"""
-        SELECT task, min(began) AS first, max(ended) AS last, result, sum(count) AS n, max(id) AS id
-        FROM ({_spans(since, until, now)}) spans GROUP BY task, began / {step}, result
-        UNION ALL
+    edges = f"""
         SELECT task, (SELECT slot FROM runs WHERE task = {{key}} {OLDEST_FIRST} LIMIT 1),
             slot, 'older', 0, id
         FROM (SELECT id, task, slot FROM runs WHERE task = {{key}} AND slot <= {until}
               {NEWEST_FIRST} LIMIT 1 OFFSET {_MAX_SCANNED}) edge WHERE slot >= {since}"""
-    source = f"({_for_each(db, names, each)}) r CROSS JOIN tasks WHERE tasks.id = r.task"
+    source = f"""(
+        SELECT task, min(began) AS first, max(ended) AS last, result, sum(count) AS n, max(id) AS id
+        FROM ({_spans(db, names, since, until, now)}) spans GROUP BY task, began / {step}, result
+        UNION ALL {_for_each(db, names, edges)}) r CROSS JOIN tasks WHERE tasks.id = r.task"""
     return db.query_as_json("name, first, last, result, n, r.id", source)
 
 
 def nearest(db: Database, name: str, at: int, within: int, now: int, limit: int) -> list[int]:
     """The ids of rows that `activity` puts near that time."""
-    sql = f"""SELECT id FROM ({_for_each(db, [name], _spans(at - within, at + within, now))}) s
+    sql = f"""SELECT id FROM ({_spans(db, [name], at - within, at + within, now)}) s
         ORDER BY result = 'succeeded', abs(began - {at}) LIMIT {limit}"""
     return [id for (id,) in db.query(sql)]
 
 
-def _spans(since: int, until: int, now: int) -> str:
-    """For `_for_each`: when a task's rows began and ended, as far as that meets this time."""
+def _spans(db: Database, names: Collection[str], since: int, until: int, now: int) -> str:
+    """When these tasks' rows began and ended, as far as that meets this time."""
+    newest = (
+        f"FROM runs WHERE task = {{key}} AND slot <= {until} {NEWEST_FIRST} LIMIT {_MAX_SCANNED}"
+    )
+    if db.shared:
+        source = f"({_for_each(db, names, f'SELECT * {newest}')}) newest"
+    else:  # SQLite's cache is small, and in order of id it reads each page once
+        source = f"runs WHERE id IN ({_for_each(db, names, f'SELECT id {newest}')})"
     return f"""SELECT * FROM (
         SELECT id, task, count, CAST(coalesce(started, slot) AS BIGINT) AS began,
             CAST(CASE WHEN outcome = 'running' THEN {now} WHEN started IS NULL THEN last_slot
@@ -118,9 +125,7 @@ def _spans(since: int, until: int, now: int) -> str:
             CASE WHEN kind = {SUMMARY} THEN 'older' WHEN outcome <> 'running' THEN outcome
                  WHEN EXISTS (SELECT 1 FROM waits WHERE run = id) THEN 'waiting' ELSE outcome
             END AS result
-        FROM (SELECT id, task, kind, slot, last_slot, count, started, finished, outcome FROM runs
-              WHERE task = {{key}} AND slot <= {until} {NEWEST_FIRST} LIMIT {_MAX_SCANNED}) newest
-        ) timed WHERE ended >= {since} AND began <= {min(until, now)}"""
+        FROM {source}) timed WHERE ended >= {since} AND began <= {min(until, now)}"""
 
 
 def _for_each(db: Database, names: Collection[str], sql: str) -> str:

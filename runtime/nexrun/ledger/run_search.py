@@ -14,7 +14,7 @@ OUTCOME_FILTERS = (
     *("all", "failed", "running", "waiting", "succeeded"),
     *("timed_out", "interrupted", "skipped", "missed", "cancelled"),
 )
-_MAX_SCANNED = 60_000
+_MAX_SCANNED = 30_000
 _CLAIMED_AHEAD_MS = 5000
 
 _RECORDED_AT = f"""
