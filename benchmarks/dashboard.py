@@ -31,9 +31,13 @@ def tasks(s):
 """
 # Half of the runs are the busy tasks'. One in 47 failed, and the oldest alone was cancelled.
 RUNS = f"""
-    INSERT INTO runs (id, task, kind, slot, last_slot, started, finished, outcome, reason, daemon, host)
-    WITH RECURSIVE counted (n) AS (SELECT CAST(1 AS BIGINT) UNION ALL SELECT n + 1 FROM counted WHERE n < {MILLION}),
-    timed AS (SELECT n, {{start}} + n * {SPAN_MS} / {MILLION} AS slot FROM counted)
+    INSERT INTO runs (
+        id, task, kind, slot, last_slot, started, finished, outcome, reason, daemon, host)
+    WITH RECURSIVE counted (n) AS (
+        SELECT CAST(1 AS BIGINT) UNION ALL SELECT n + 1 FROM counted WHERE n < {MILLION}),
+    timed AS (
+        SELECT n, {{start}} + n * {SPAN_MS} / {MILLION} AS slot,
+            CASE WHEN n / 2 * 2 = n THEN {BUSY} ELSE {TASKS - 4} END AS size FROM counted)
     SELECT n + {{after}}, 1 + n / 2 - n / 2 / size * size, 0, slot, slot, slot + 1, slot + 90,
         CASE WHEN n = 1 THEN 'cancelled' WHEN n / 47 * 47 = n THEN 'failed' ELSE 'succeeded' END,
         CASE WHEN n / 47 * 47 = n THEN 'OSError: no route to host' END, 0, 'host'

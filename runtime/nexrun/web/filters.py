@@ -78,10 +78,15 @@ def schedule(entry: EntryRow) -> str:
     return in_english(entry.schedule, stored_zone(entry.zone), int(slot))
 
 
+def distance(instant: float, now: int) -> str:
+    seconds = max(1, round(abs(instant - now) / 1000))
+    return format_duration(seconds if seconds < 60 else seconds // 60 * 60)
+
+
 def relative(instant: float, now: int) -> str:
-    if (seconds := round(abs(instant - now) / 1000)) < 1:
+    if abs(instant - now) <= 500:
         return "now"
-    span = format_duration(seconds if seconds < 60 else seconds // 60 * 60)
+    span = distance(instant, now)
     return f"in {span}" if instant > now else f"{span} ago"
 
 
@@ -125,11 +130,8 @@ def _zone(zone: tzinfo | str) -> tzinfo:
 
 
 FILTERS: dict[str, Callable[..., Any]] = {
-    **{
-        fn.__name__: fn
-        for fn in (format_duration, instant, moment, relative, took, plural, shorten)
-    },
-    **{fn.__name__: fn for fn in (pieces, remarks, rules, summary, zoned)},
+    **{fn.__name__: fn for fn in (format_duration, instant, moment, distance, relative, zoned)},
+    **{fn.__name__: fn for fn in (pieces, plural, shorten, remarks, rules, summary, took)},
     **{fn.__name__: fn for fn in (arguments, first_arguments, schedule)},
     "styled": terminal.pieces,
     "counts": backfill.counts,
