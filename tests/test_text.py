@@ -33,6 +33,10 @@ def test_storable():
             "/x?auth=a&passwd=b&keys=c&authorization=d",
             "/x?auth=***&passwd=***&keys=***&authorization=***",
         ),
+        (
+            "?author=https://a.test/?token=x&passhash=y",
+            "?author=https://a.test/?token=***&passhash=***",
+        ),
         ("https://a.test/hook/xoxb-1234567890-Zq8vLp2WxYt7", "https://a.test/hook/***"),
     ],
 )
@@ -48,6 +52,7 @@ def test_redact_hides_secrets(text, shown):
         "ann@a.test",
         "x=1",
         "https://a.test/search?keyword=shoes&author=kim&design=3&passenger=2",
+        "https://a.test/2027-01-04T02:00:00Z?KEYWORD=a&sort_key=b&max_tokens=9&assignee=c",
         "https://a.test/orders/2027-01-04-invoice-batch-0042",
     ],
 )

@@ -5,6 +5,7 @@ from importlib.machinery import PathFinder
 from typing import NamedTuple
 
 from nexrun.errors import NexrunError
+from nexrun.system.releases import through_link
 from nexrun.system.state import StateFolder, default_folder
 
 DEFAULT = "app.py"
@@ -20,6 +21,12 @@ class AppLocation(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.source}:{self.name}" if self.name else self.source
+
+    def through_link(self) -> AppLocation:
+        """So that it means whichever release is current."""
+        file = self.file and through_link(self.file)
+        source = file if file and self.source == self.file else self.source
+        return AppLocation(source, self.name, through_link(self.folder), file)
 
 
 def locate(given: str | None) -> AppLocation | None:

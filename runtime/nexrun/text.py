@@ -5,18 +5,22 @@ from collections.abc import Iterable
 
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 URL_PASSWORD = re.compile(r"(://[^\s/:@]{0,200}:)[^\s/]{1,500}(?=@)")
+_NAMED = r"([?&][\w.-]{{0,40}}(?:{})[\w.-]{{0,40}}=)[^\s&'\"]+"
+_DOUBTFUL_PARAMETER = re.compile(_NAMED.format("pass|pwd|token|key|secret|sig|auth"), re.I)
+# The same, without the ordinary words that hold those letters.
 _PARAMETER = re.compile(
-    r"([?&][\w.-]{0,40}(?:pass|pwd|token|key|secret|sig|auth)[\w.-]{0,40}=)[^\s&'\"]+", re.I
-)
-# Among those: "key" and the like count only at the end of a word, so not in "keyword" or "author".
-_SECRET_NAME = re.compile(
-    r"(?i:token|secret|pwd|pass(?:w|phrase|code)|signature|auth(?:oriz|oris|ent|code))"
-    r"|(?i:key|auth|sig|pass)s?(?![a-z])"
+    _NAMED.format(
+        r"(?<!com)(?<!by)pass(?!enger|age|ive)|pwd|(?<!max_)token|secret|auth(?!or(?!i[sz]))"
+        r"|(?<!mon|tur|hoc)(?<!sort_)key(?!word|board|note)|(?<!de|as|in)sig(?!nal|n_?up|ht)"
+    ),
+    re.I,
 )
 _URL = re.compile(r"://[^\s'\"]+")
 _TOKEN = re.compile(r"(?<=[/=])(?=[\w:-]{0,200}\d)[\w:-]{20,}")
 _WORD_OR_NUMBER = r"(?:[A-Za-z][a-z]{0,13}\d{0,2}|\d{1,10})"
-_SLUG = re.compile(rf"(?=.*[g-z]){_WORD_OR_NUMBER}(?:[_-]{_WORD_OR_NUMBER}){{2,}}")
+_SLUG = re.compile(
+    rf"(?=.*[g-z]){_WORD_OR_NUMBER}(?:[_-]{_WORD_OR_NUMBER}){{2,}}|\d{{4}}-\d\d-\d\dT[\d:]+Z?"
+)
 
 
 def printable(text: str, keep: str = "") -> str:
@@ -41,13 +45,11 @@ def redact(text: str, in_doubt: bool = False) -> str:
     def token(found: re.Match[str]) -> str:
         return "***" if in_doubt or not _SLUG.fullmatch(found[0]) else found[0]
 
-    def parameter(found: re.Match[str]) -> str:
-        return f"{found[1]}***" if in_doubt or _SECRET_NAME.search(found[1]) else found[0]
-
     if "://" in text:
         text = URL_PASSWORD.sub(r"\1***", text)
         text = _URL.sub(lambda url: _TOKEN.sub(token, url[0]), text)
-    return _PARAMETER.sub(parameter, text) if "=" in text else text
+    parameter = _DOUBTFUL_PARAMETER if in_doubt else _PARAMETER
+    return parameter.sub(r"\1***", text) if "=" in text else text
 
 
 def shorten(text: str, limit: int) -> str:

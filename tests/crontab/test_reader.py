@@ -5,16 +5,18 @@ import pwd
 import random
 from datetime import UTC
 from itertools import permutations
+from types import SimpleNamespace
 
 import pytest
 
 from nexrun import ScheduleError
-from nexrun.crontab import reader
+from nexrun.crontab import host
 from nexrun.crontab.reader import read_crontabs
 from nexrun.tasks.builder import collect
 from nexrun.tasks.work import Mail, Shell
 from nexrun.triggers.trigger import AtStart
 
+PATH = "/usr/bin:/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/sbin:/snap/bin"
 SAMPLE = """\
 # m h dom mon dow command
 MAILTO="ops@a.test"
@@ -66,7 +68,7 @@ def test_a_line_gets_crons_environment_and_nothing_of_ours(read, file, tmp_path)
     assert line.work == Shell(
         argv=("/bin/sh", "-c", command),
         cwd=home,
-        env={"SHELL": "/bin/sh", "PATH": "/usr/bin:/bin", "HOME": home, "LOGNAME": "ann"},
+        env={"SHELL": "/bin/sh", "PATH": PATH, "HOME": home, "LOGNAME": "ann"},
         inherit=False,
         mail=Mail("ann", "ann", subject, asked=False),
     )
@@ -111,11 +113,13 @@ def test_variables_hold_for_the_lines_below(read):
         (r"date +\%F", "date +%F", b""),
         (r"a\%b \\%in\%x%two\\%three\n", "a%b \\", b"in%x\ntwo\\%three\\n\n"),
         ("a\\\\b \\x \\\\\\% c\\", "a\\b \\x \\% c\\", b""),
+        (r"date +\%F | mail joe%Hello", "date +%F | mail joe", b"Hello\n"),
         ("x%", "x", b""),
         ("x%a%", "x", b"a\n"),
         ("x%a%%b", "x", b"a\n\nb\n"),
         ("x%a\\", "x", b"a\\\n"),
-        ('echo "a%b"', 'echo "a', b'b"\n'),
+        ("x # it's 50% done", "x # it's 50", b" done\n"),
+        ("x 'a' $(b)%(in", "x 'a' $(b)", b"(in\n"),
     ],
 )
 def test_percent_and_backslash_as_cron(read, text, command, stdin):
@@ -128,7 +132,7 @@ def test_mail(read):
         "MAILTO=a@a.test, b@a.test\nMAILFROM=me@a.test\n@daily mysql -phunter2\n"
         'MAILTO=""\n@daily quiet\n'
     )
-    to, sender, subject, was_asked = asked.work.mail
+    to, sender, subject, was_asked, _ = asked.work.mail
     assert (to, sender, was_asked) == ("a@a.test,b@a.test", "me@a.test", True)
     assert subject.endswith("> mysql -p***")
     assert silent.work.mail is None
@@ -151,9 +155,10 @@ def test_a_user_id_without_an_account(read, monkeypatch, tmp_path):
 
 
 def test_reboot_is_tied_to_the_boot(read, file, build, monkeypatch, tmp_path):
-    monkeypatch.setattr(reader, "_BOOT_ID", tmp_path / "boot_id")
+    monkeypatch.setattr(os, "readlink", lambda _: "pid:[4026531836]")
+    monkeypatch.setattr(host, "boot_id", str)
     assert read("@reboot warm")[0].frequency.untimed == AtStart()
-    (tmp_path / "boot_id").write_text("abc\n")
+    monkeypatch.setattr(host, "boot_id", lambda: "abc")
     task = build(lambda schedule: schedule.crontab(file).spread("5m"))
     assert task.trigger == AtStart(boot="abc")
     assert task.policy.on_every_server
@@ -183,13 +188,85 @@ def test_bytes_that_are_not_utf8_reach_the_command(read):
     assert line.name.isprintable()
 
 
-def test_a_folder_follows_crons_rule_for_names(tmp_path):
-    for name in ("b_2", "A-1", "a.dpkg-old", "a~", ".placeholder", "a.cron"):
+@pytest.mark.parametrize("is_debians", [True, False])
+def test_a_folder_follows_the_rule_of_the_machines_cron(tmp_path, monkeypatch, is_debians):
+    monkeypatch.setattr(host, "has_debians_cron", lambda: is_debians)
+    monkeypatch.setattr(host, "log", SimpleNamespace(warning=(warnings := []).append))
+    for name in ("b_2", "A-1", "a.dpkg-old", "a.rpmnew", "a~", "#a#", ".placeholder", "c.cron"):
         (tmp_path / name).write_text(f"@daily root run {name}\nLEAK=1\n")
     (tmp_path / "folder").mkdir()
     lines = read_crontabs(str(tmp_path), True)
-    assert [line.name for line in lines] == ["run A-1", "run b_2"]
+    assert [line.name for line in lines] == ["run A-1", "run b_2", "run c.cron"][: 3 - is_debians]
+    assert ["c.cron is left out" in text for text in warnings] == [True] * is_debians
     assert "LEAK" not in lines[1].work.env
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        (
+            "*/2 * * * * * * echo hi",
+            '7 time fields, not 5; it has seconds first and a year last, so use .every("2s")',
+        ),
+        ("0 30 2 * * * * backup", "write 30 2 * * *"),
+        ("30 2 * * * 2030 backup", "if the last is a year, write 30 2 * * *"),
+        ("0 0 12 ? * MON-FRI report", "if the first is seconds, write 0 12 ? * MON-FRI"),
+        ("@every 5m poll", 'write */5 * * * *, or use .every("5m")'),
+        ("@every 1h30m poll", '; use .every("1h30m")'),
+        ("@300 poll", '.every("300s")'),
+        ("@every_second poll", '.every("1s")'),
+        ("? 3 * * * fetch", "random time"),
+        ("0 ?2-5 * * * fetch", "random time"),
+        ("0~30 * * * * fetch", "RANDOM_DELAY"),
+        ("*/90 * * * * poll", '.every("90m")'),
+        ("0 */48 * * * poll", '.every("48h")'),
+        ("0 0 LW * * pay", 'last_day_of_month().business_days(roll="backward")'),
+        ("0 0 15W * * pay", "monthly_on(15)"),
+        ("@reboot -u ann sing", "only the options -n, -q and -s"),
+        ("@daily tar\xa0czf a b", "no-break space (U+00A0)"),
+        ("@daily \u200bbackup", "zero width space"),
+        ("@daily date +%F", "bare %"),
+        ("@daily tar czf $(date -I)-$(stat -c%s a) b", "bare %"),
+        ('@daily echo "a%b"', "bare %"),
+        ("@daily echo `date +week-%-V`", "bare %"),
+        ("@daily printf %s a", "bare %"),
+        ("@daily echo ${a%b}", "bare %"),
+        ("@daily curl http://a.test/a%20b", "bare %"),
+        ("TZ=Europe/Berlin 0 5 * * mon report", "would only set 'TZ'"),
+        ("RANDOM_DELAY=soon", "whole number of minutes"),
+        ("CONTENT_TYPE=a\rBcc: b", "plain ASCII"),
+    ],
+)
+def test_what_another_cron_reads_otherwise_is_refused_with_its_cause(refused, line, words):
+    (message,) = refused(f"@daily fine\n{line}\n")
+    assert message.startswith("2: ") and words in message
+
+
+@pytest.mark.parametrize(
+    ("line", "fields", "command"),
+    [
+        ("-5 * * * * quiet", "5 * * * *", "quiet"),
+        ("@every_minute -q poll", "* * * * *", "poll"),
+        ("*/60\xa0*/24 ? * 1 7z a b", "*/60 */24 * * 1", "7z a b"),
+        ("1 2 * * * 2>/dev/null ls 'a\xa0b'", "1 2 * * *", "2>/dev/null ls 'a\xa0b'"),
+        ("WHEN=0 5 * * *\n@hourly sunrise", "0 * * * *", "sunrise"),
+    ],
+)
+def test_lines_that_only_resemble_those_load(read, line, fields, command):
+    (entry,) = read(line)
+    assert (" ".join(entry.frequency.cron), entry.work.argv[2]) == (fields, command)
+
+
+def test_options_and_variables_of_other_crons_take_effect(file):
+    file.write_text(
+        "0 9 * * * ann -n -s a\nRANDOM_DELAY=45\nCRON_WITHIN=30\nPATH=/opt:$PATH\n"
+        "0 9 * * * ann b\n@reboot ann c\nRANDOM_DELAY=0\n0 9 * * * ann d\n"
+    )
+    a, b, _, d = collect(lambda s: s.crontab(file, system=True), UTC)
+    assert (a.name, a.policy.overlap, a.work.mail.only_failures) == ("a", "skip", True)
+    assert (b.policy.overlap, b.policy.catch_up, b.work.env["PATH"]) == (None, 30, f"/opt:{PATH}")
+    assert 0 < b.trigger.after(0) - a.trigger.after(0) < 45 * 60_000
+    assert d.trigger.after(0) == a.trigger.after(0)
 
 
 def test_every_bad_line_is_reported_with_its_field(refused):

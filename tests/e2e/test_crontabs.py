@@ -8,6 +8,7 @@ from email import message_from_bytes, policy
 import pytest
 
 from nexrun.observers.mail import sendmail
+from tests.crontab.test_reader import PATH
 from tests.harness import is_gone, need, wait_for
 
 ME = pwd.getpwuid(os.geteuid())
@@ -64,7 +65,7 @@ CRON_TZ=Asia/Tokyo
 
     variables = dict(line.split("=", 1) for line in printed(daemon, "env"))
     expected = {"HOME": ME.pw_dir, "LOGNAME": ME.pw_name}
-    expected |= {"PATH": "/usr/bin:/bin", "SHELL": "/bin/sh"}
+    expected |= {"PATH": PATH, "SHELL": "/bin/sh"}
     assert expected.items() <= variables.items()
     assert not {"DAEMON_ONLY", "GREETING"} & variables.keys()
     assert printed(daemon, "pwd") == [os.path.realpath(ME.pw_dir)]
@@ -84,9 +85,9 @@ CRON_TZ=Asia/Tokyo
 def test_reboot_lines_run_once_for_each_boot_and_a_reload_reads_edits(site):
     site.write(f"""
         from pathlib import Path
-        from nexrun.crontab import reader
+        from nexrun.crontab import host
 
-        reader._BOOT_ID = Path({str(site.folder / "boot")!r})
+        host.boot_id = Path({str(site.folder / "boot")!r}).read_text
         app.schedule(lambda schedule: schedule.crontab("crontab"))
     """)
     (site.folder / "boot").write_text("first")
@@ -144,6 +145,18 @@ MAILTO=""
     assert asked.get_content() == "café\n.\ntrouble\n"
 
 
+def test_mail_has_its_content_type_and_is_sent_only_when_wanted(site):
+    site.env |= {"LC_ALL": "POSIX", "PYTHONCOERCECLOCALE": "0"}
+    lines = "@yearly true\n@yearly -n echo fine\nCONTENT_TYPE=text/html\n@yearly -n echo é; false\n"
+    site.serve("--crontab", path := crontab(site, lines))
+    for name in ("true", "echo fine", "echo é; false"):  # mail is sent in this order
+        site.run("schedule:run", name, "--crontab", path, code=int("false" in name))
+    wait_for(lambda: any(b"html" in file.read_bytes() for file in site.folder.glob("*.mail")))
+    (file,) = site.folder.glob("*.mail")
+    mail = message_from_bytes(file.read_bytes(), policy=policy.default)
+    assert (mail.get_content_type(), mail.get_content()) == ("text/html", "é\n")
+
+
 def test_a_failing_sendmail_is_logged_and_fails_no_run(site):
     (site.folder / "bin/sendmail").write_text("#!/bin/sh\necho queue is full; exit 75\n")
     daemon = site.serve("--crontab", crontab(site, "@reboot echo hello\n"))
@@ -168,7 +181,11 @@ def test_root_runs_each_line_of_a_folder_as_its_user(site):
     (site.folder / "cron.d").mkdir(0o755)
     ask = "id -u; id -g; id -G; echo $HOME $LOGNAME; pwd -P"
     crontab(site, f'MAILTO=""\n@reboot {user.pw_name} {ask}\n', "cron.d/first")
-    crontab(site, 'MAILTO=""\n@reboot nobody id -un; pwd\n@reboot root id -u\n', "cron.d/second")
+    crontab(
+        site,
+        'MAILTO=""\n@reboot nobody id -un >/dev/stdout; pwd\n@reboot root id -u\n',
+        "cron.d/second",
+    )
     crontab(site, "not a crontab\n", "cron.d/second.dpkg-old")
     daemon = site.serve("--system-crontab", "cron.d")
 
@@ -176,7 +193,7 @@ def test_root_runs_each_line_of_a_folder_as_its_user(site):
     assert (int(uid), int(gid)) == (user.pw_uid, user.pw_gid)
     assert set(map(int, groups.split())) == set(os.getgrouplist(user.pw_name, user.pw_gid))
     assert (names, folder) == (f"{user.pw_dir} {user.pw_name}", os.path.realpath(user.pw_dir))
-    assert printed(daemon, "id -un; pwd") == ["nobody", "/"]
+    assert printed(daemon, "id -un >/dev/stdout; pwd") == ["nobody", "/"]
     assert printed(daemon, "id -u") == ["0"]
 
 

@@ -11,7 +11,6 @@ from click.testing import CliRunner
 from nexrun.cli.display import table
 from nexrun.cli.live_output import Screen
 from nexrun.cli.root import nexrun
-from nexrun.crontab.syntax import cuts_date_format, split_input
 from tests.harness import need
 
 
@@ -33,26 +32,11 @@ def test_printing_at_load_goes_to_stderr_and_a_handler_keeps_stdout(site):
     assert "no tasks" in warning and "@app.schedule" in warning
 
 
-def test_check_of_a_crontab_notes_the_app_and_a_cut_date(site):
+def test_check_of_a_crontab_notes_the_app(site):
     site.write("")
-    (site.folder / "crontab").write_text("\n@daily touch /tmp/$(date +%F)\n")
+    (site.folder / "crontab").write_text("\n@daily touch /tmp/done\n")
     done = site.run("check", "--crontab", "crontab")
     assert done.stderr.count("--app app.py") == 1
-    assert "crontab:2: the command ends at the %" in done.stdout
-
-
-@pytest.mark.parametrize(
-    ("line", "cut"),
-    [
-        ('date -u "+%Y-%m"', True),
-        ("echo `date +week-%-V`", True),
-        (r"date +\%F | mail joe%Hello", False),
-        ("mail joe%date +%F", False),
-    ],
-)
-def test_which_percent_signs_were_meant_for_date(line, cut):
-    command, stdin = split_input(line)
-    assert cuts_date_format(command, stdin.encode()) is cut
 
 
 def test_code_that_the_daemon_has_not_loaded(site):

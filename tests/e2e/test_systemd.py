@@ -12,10 +12,12 @@ import psutil
 import pytest
 
 from nexrun.daemon.systemd_unit import Unit
+from tests.e2e.deploying import Deploy
 from tests.harness import NEXRUN, ROOT, need, wait_for
 
 SHIPPED = (ROOT / "etc/nexrun.service").read_text()
 OURS = (str(ROOT), sys.prefix, *{sys.base_prefix, os.path.realpath(sys.base_prefix)})
+CONTAINER = ["unshare", "--pid", "--mount-proc", "--fork", "--kill-child"]
 AWKWARD = "my 100% $HOME ${USER} 'app'"
 APP = """
     import ctypes
@@ -201,8 +203,7 @@ def test_a_crontabs_unit_has_no_sandbox(machine, site):
 
 def test_as_pid_1_it_reaps_orphans_and_stops_on_term(site, monkeypatch):
     need_namespaces()
-    container = ["unshare", "--pid", "--mount-proc", "--fork", "--kill-child"]
-    monkeypatch.setattr("tests.harness.NEXRUN", [*container, *NEXRUN])
+    monkeypatch.setattr("tests.harness.NEXRUN", [*CONTAINER, *NEXRUN])
     site.write("""
         orphan = "pid=$(setsid sleep 0.1 & echo $!); while [ -e /proc/$pid ]; do sleep 0.05; done"
         app.schedule(lambda s: s.shell(orphan).at_start().name("orphan"))
@@ -212,6 +213,38 @@ def test_as_pid_1_it_reaps_orphans_and_stops_on_term(site, monkeypatch):
     assert daemon.finished("orphan")["outcome"] == "succeeded"
     psutil.Process(daemon.pid).children()[0].terminate()
     assert daemon.process.wait(40) == 0 and daemon.log("stopped")
+
+
+def test_reboot_lines_run_again_in_a_new_container(site, monkeypatch):
+    need_namespaces()
+    monkeypatch.setattr("tests.harness.NEXRUN", [*CONTAINER, *NEXRUN])
+    (site.folder / "crontab").write_text("@reboot true\n")
+    for _ in range(2):
+        daemon = site.serve("--crontab", "crontab")
+        assert daemon.finished("true")["outcome"] == "succeeded"
+        psutil.Process(daemon.pid).children()[0].terminate()
+        assert daemon.process.wait(40) == 0
+
+
+@pytest.mark.slow
+def test_the_printed_unit_follows_releases_through_reloads_and_restarts(machine, site):
+    deploy = Deploy(site)
+    deploy.release(1)
+    machine.mount(site.folder, home := "/srv/shop")
+    python = f"{home}/current/.venv/bin/python"
+    text = machine.run("env", "-C", f"{home}/current", python, "-m", "nexrun", "systemd:unit")
+    assert "releases" not in text
+    machine.install(text + "\n")
+    machine.systemctl("start")
+    deploy.expect(1, home)
+    for number, verb in enumerate(("reload", "restart", "reload"), 2):
+        deploy.release(number)
+        machine.systemctl(verb)
+        deploy.delete(number - 1)
+        deploy.expect(number, home)
+    machine.nexrun(f"{home}/current", "status")
+    machine.systemctl("stop")
+    deploy.check_history()
 
 
 def test_options_reach_the_unit_and_obstacles_are_named(site):

@@ -7,7 +7,7 @@ import pytest
 from nexrun.ledger import run_search
 from nexrun.ledger.models import FAILURES
 from nexrun.ledger.run_search import NO_LIMIT, RunFilter
-from tests.ledger.writing import HOUR, SECOND
+from tests.ledger.writing import HOUR, SECOND, seconds
 
 OUTCOMES = ["succeeded"] * 8 + ["failed", "timed_out", "skipped"]
 
@@ -40,3 +40,18 @@ def test_pages_hold_what_a_plain_filter_finds(node, monkeypatch, max_scanned):
         assert found == [row for row in wanted if since <= row.slot <= until]
         matched += len(found)
     assert matched > 1000
+
+
+def test_rows_that_were_recorded_late_neither_hide_others_nor_are_lost(node):
+    start = node.now - 5 * HOUR
+    task, other = (node.register(start, name=name) for name in "ab")
+    node.run(task, seconds(start, 1, 200))
+    node.run(task, seconds(start, 3 * 3600, 3 * 3600 + 200))  # after an outage
+    node.claim(other, start + SECOND)  # it has not begun, and is for an old slot
+
+    def outcomes(since, until):
+        wanted = RunFilter("all", start + since, start + until)
+        return [row.outcome for row in node.read(run_search.page, None, wanted, 400).rows]
+
+    assert outcomes(HOUR, 2 * HOUR) == ["missed"]
+    assert outcomes(3 * HOUR, 4 * HOUR) == ["succeeded"] * 200

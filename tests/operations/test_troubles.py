@@ -2,6 +2,7 @@
 
 from nexrun.ledger import queries, retention
 from nexrun.operations import troubles
+from nexrun.scheduler.run import Run
 from tests.scheduler.rig import START, Rig
 
 
@@ -14,7 +15,10 @@ def test_a_failing_task_keeps_its_error_and_times_through_pruning_and_downtime(t
     def fails(run):
         return run.scheduled_for.timestamp() * 1000 > START + 3000
 
-    rig = Rig(tmp_path, lambda task: task("task", fails=fails).every_second().keep(1, days=0.001))
+    rig = Rig(
+        tmp_path,
+        lambda task: task("task", fails=fails).every_second().keep(1, days=0.001).catch_up(0),
+    )
     daemon = rig.serve()
     rig.advance(440)
     daemon.stop()
@@ -41,3 +45,16 @@ def test_an_overdue_task_names_the_run_that_has_not_ended(tmp_path):
     trouble, (run,) = explain(rig), rig.rows("task")
     assert (trouble.kind, trouble.last_success, trouble.run) == ("overdue", None, run.id)
     assert trouble.cause.endswith(f"; run {run.id} has not ended")
+
+
+def test_an_overdue_task_names_its_skipped_slots_after_a_run_by_hand(tmp_path):
+    rig = Rig(
+        tmp_path, lambda task: task("task").every("10s").when(bool).expect_success_every("1m")
+    )
+    scheduler = rig.serve().scheduler
+    rig.advance(25)
+    run = Run(scheduler.tasks["task"], int(rig.clock.wall()))
+    rig.clock.spawn(scheduler.run_manually, run, None)
+    rig.advance(90)
+    assert "succeeded" in [row.outcome for row in rig.rows("task")]
+    assert "its latest slot was skipped" in explain(rig).cause

@@ -113,7 +113,7 @@ def test_the_next_slot_is_the_first_after_the_longer_of_two_pauses(web):
     web.act("resume", task="tenant4")
     assert paused["pause"]["until"] == "2098-06-01T00:00:00+00:00"
     assert paused["next"] == ["2099-01-01T00:00:00+00:00"]
-    assert other["pause"]["until"] < "2098" and other["next"] < ["2098"]
+    assert other["pause"]["until"] < "2098" and other["next"][0] < "2098"
 
 
 def test_a_cause_is_in_the_api_and_in_status(web):
@@ -173,6 +173,8 @@ def test_the_timeline_marks_what_is_too_much_to_read(web):
         ("/api/kill", b'{"task": "dated"}', 409, "no run of 'dated' is running"),
         ("/api/tasks?page=0", None, 400, "page is a number"),
         ("/api/tasks?show=best", None, 400, "show is all"),
+        ("/api/preview?action=run&target=elsewhere", None, 409, "environment"),
+        ("/api/preview?action=kill&target=nobody", None, 404, "nobody"),
         ("/api/runs?limit=401", None, 400, "from 1 to 400"),
         ("/api/task?name=%00", None, 400, "NUL"),
         ("/api/task?name=nobody", None, 404, "no task 'nobody'"),
@@ -255,6 +257,10 @@ def test_entries_are_added_listed_in_pages_and_cancelled(web):
     assert (len(first["entries"]), len(second["entries"]), second["after"]) == (200, 51, None)
     assert second["entries"][-1] == web.ask("/api/entry", task="talk", key="a")
     assert second["entries"][-1]["args"] == large
+    assert "characters in all" in web.page("/entry", task="talk", key="a")
+    cookie = web.post("/sign-in").headers["Set-Cookie"].partition(";")[0]
+    read = web.stranger.get("/api/entry?task=talk&key=a", headers={"Cookie": cookie}).json()
+    assert read["key"] == "a" and "args" not in read
     assert web.act("entries/cancel", task="talk", key="a") == {"cancelled": True}
     assert web.get("/api/entry?task=talk&key=a").status_code == 404
     assert web.get("/api/entries?after=x").status_code == 400

@@ -99,7 +99,7 @@ def test_from_a_failure_to_its_traceback_a_new_run_and_a_pause(visitor, web):
     failed = web.ended(web.act("run", task="billing", **{"for": "2020-01-01"})["id"])
     visitor.refresh()
     row = page.locator("tr[data-key=billing]")
-    expect(row).to_contain_text(re.compile(r"Failing for .* no success"))
+    expect(row).to_contain_text(re.compile(r"In trouble for .* no success"))
     visitor.follow("ConnectionError: the bank is away")
     expect(page.locator("#traceback")).to_contain_text("in charge")
     assert page.url == f"{visitor.url}runs/{failed['id']}"

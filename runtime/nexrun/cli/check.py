@@ -13,6 +13,7 @@ from nexrun.cli.context import CliContext, NoLedger
 from nexrun.cli.display import echo, json_option, show_json
 from nexrun.cli.parameters import crontab_options
 from nexrun.errors import NexrunError
+from nexrun.system.requirements import check_event_loop, check_system, is_linux
 from nexrun.text import plural
 
 if TYPE_CHECKING:
@@ -25,9 +26,13 @@ if TYPE_CHECKING:
 @click.pass_obj
 def check(context: CliContext, crontabs: list[tuple[str, bool]], as_json: bool) -> None:
     """Load and validate the app, and say what the next clock change does to it."""
+    if is_linux():
+        check_system()
     app = context.app(crontabs)
+    check_event_loop()
     from nexrun.daemon.options import Options
-    from nexrun.ledger.database import is_postgres
+    from nexrun.daemon.sockets import http_address
+    from nexrun.ledger.database import connect, is_postgres
     from nexrun.observers.receivers import receivers
     from nexrun.protocol.codec import encode
     from nexrun.protocol.messages import AddTasks
@@ -37,12 +42,16 @@ def check(context: CliContext, crontabs: list[tuple[str, bool]], as_json: bool) 
     from nexrun.tasks.validation import check_tasks
 
     tasks = list(app.tasks.values())
-    Options.resolve({}, os.environ)
+    if http := Options.resolve({}, os.environ).http:
+        http_address(http)
+    connect(context.ledger_url, context.state)  # which only refuses what could never work
     check_tasks(tasks, is_postgres(context.ledger_url))
     encode(AddTasks(specs_of(tasks, lambda task: program_of(task, True, True))))
     receivers(app.alerts)
-    warnings = [*_unmailed(tasks), *_cut_dates(tasks), *_missing_tasks(context, tasks)]
+    warnings = [*_unmailed(tasks), *_missing_tasks(context, tasks)]
     warnings += _ending_calendars(tasks, now := int(time.time() * 1000))
+    if not is_linux():
+        warnings.append("`nexrun serve` needs Linux, so it will not start on this machine")
     if not tasks:
         hint = "no crontab line is a job" if crontabs else "@app.schedule may be missing"
         warnings.append(f"there are no tasks: {hint}")
@@ -78,17 +87,6 @@ def _unmailed(tasks: Iterable[Task]) -> list[str]:
     return []
 
 
-def _cut_dates(tasks: Iterable[Task]) -> list[str]:
-    from nexrun.crontab.syntax import cuts_date_format
-    from nexrun.tasks.work import Shell
-
-    return [
-        f"{task.origin}: the command ends at the % of its date format; write each % as \\%"
-        for task in tasks
-        if isinstance(task.work, Shell) and cuts_date_format(task.work.argv[-1], task.work.stdin)
-    ]
-
-
 def _ending_calendars(tasks: Iterable[Task], now: int) -> list[str]:
     """Those that end within a year. One that has ended is an error."""
     from nexrun.tasks.task import require_calendar
@@ -103,9 +101,13 @@ def _ending_calendars(tasks: Iterable[Task], now: int) -> list[str]:
 
 
 def _missing_tasks(context: CliContext, tasks: Iterable[Task]) -> list[str]:
+    from nexrun.ledger.database import LedgerAccessError, LedgerFormatError
+
     try:
         with suppress(NoLedger), context.ledger() as ledger:
             return ledger.missing_tasks(task.name for task in tasks)
+    except LedgerAccessError, LedgerFormatError:
+        raise  # as `serve` does
     except NexrunError as error:
         return [str(error)]
     return []

@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+from nexrun.system.releases import through_link
 from nexrun.triggers.durations import parse_duration, parse_timeout
 
 
@@ -54,8 +55,8 @@ def crontab_options[F: Callable[..., Any]](fn: F) -> F:
     )
     @wraps(fn)
     def command(*args: Any, crontab: list[str], system_crontab: list[str], **rest: Any) -> Any:
-        crontabs = [(os.path.abspath(path), False) for path in crontab]
-        crontabs += [(os.path.abspath(path), True) for path in system_crontab]
+        crontabs = [(through_link(os.path.abspath(path)), False) for path in crontab]
+        crontabs += [(through_link(os.path.abspath(path)), True) for path in system_crontab]
         return fn(*args, crontabs=crontabs, **rest)
 
     return command  # type: ignore[return-value]

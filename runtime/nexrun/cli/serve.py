@@ -14,7 +14,10 @@ from nexrun.daemon.systemd import Systemd
 from nexrun.errors import NexrunError
 from nexrun.system.logs import log, parse_level
 from nexrun.system.patching import patch
+from nexrun.system.releases import outlive_this_release, through_link
+from nexrun.system.requirements import check_event_loop, check_system
 from nexrun.system.spawn import start_worker
+from nexrun.system.state import lasting_folder
 
 
 @click.command()
@@ -34,6 +37,7 @@ from nexrun.system.spawn import start_worker
 @click.pass_obj
 def serve(context: CliContext, /, crontabs: list[tuple[str, bool]], **given: Any) -> None:
     """Run the schedule until stopped."""
+    check_system()
     log.configure((options := Options.resolve(given, os.environ)).log)
     for path, _ in crontabs:
         if path.startswith(("/dev/fd/", "/dev/stdin", "/proc/self/")) or (
@@ -46,12 +50,15 @@ def serve(context: CliContext, /, crontabs: list[tuple[str, bool]], **given: Any
     target = context.target_beside(crontabs)
     if remark := context.left_out(crontabs):
         log.info(remark)
-    systemd = Systemd()
-    first_worker = start_worker(os.environ)  # it imports gevent while this process does
+    state = lasting_folder(target and target.file, context.state, move=True)
+    outlive_this_release()
+    systemd, folder = Systemd(), through_link(os.getcwd())
+    app = target and str(target.through_link())
+    first_worker = start_worker(folder, os.environ)  # it imports gevent while this process does
     patch()
     from nexrun.daemon.serve import Daemon
     from nexrun.protocol.messages import Load
 
-    app, state = target and str(target), str(context.state)
-    load = Load(app, state, crontabs, context.chosen, options.log, options.watch)
-    Daemon(load, given, systemd).run(first_worker)
+    check_event_loop()
+    load = Load(app, state.path, crontabs, context.chosen, options.log, options.watch)
+    Daemon(load, folder, given, systemd).run(first_worker)

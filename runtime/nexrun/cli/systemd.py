@@ -15,7 +15,8 @@ from nexrun.cli.parameters import DURATION_OR_ZERO, crontab_options
 from nexrun.crontab.users import find_user
 from nexrun.daemon.systemd_unit import Unit
 from nexrun.errors import NexrunError
-from nexrun.system.state import default_folder
+from nexrun.system.releases import release_of, through_link
+from nexrun.system.state import default_folder, lasting_folder
 
 
 @click.command("systemd:unit")
@@ -45,22 +46,29 @@ def systemd_unit(
 ) -> None:
     """Print a systemd unit for this app and this Python."""
     target = context.target_beside(crontabs)
+    target = target and target.through_link()
     works = [task.work for task in context.app(crontabs).tasks.values()]
     if user is None:
         switches = any(system for _, system in crontabs)
         switches |= any(getattr(work, "user", None) for work in works)
         user = "root" if switches else _owner(target.folder if target else crontabs[0][0])
     account = find_user(user)
-    state = str(context.state)
-    if account and account.pw_uid != os.geteuid() and state == default_folder(None):
+    state = lasting_folder(target and target.file, context.state).path
+    release = release_of(target.folder) if target else None
+    if (
+        account
+        and account.pw_uid != os.geteuid()
+        and state == os.path.realpath(default_folder(None))
+    ):
         state = os.path.join(account.pw_dir, ".local/state/nexrun")  # where their shell looks
     unit = Unit(
-        python=sys.executable,
+        python=through_link(sys.executable),
         app=target and str(target),
         folder=target.folder if target else "/",
         state=state,
         user=user,
         writable=[os.path.abspath(os.path.expanduser(path)) for path in writable],
+        deploy_folder=str(release.link.parent) if release else None,
         readable=[sys.base_prefix, *nexrun.__path__, account.pw_dir if account else "/"],
         crontabs=crontabs,
         http=http,
@@ -68,7 +76,7 @@ def systemd_unit(
         hardened=not crontabs and all(getattr(work, "inherit", True) for work in works),
     )
     click.echo(unit.text(), nl=False)
-    if unit.hardened and not Path(state).is_relative_to(unit.folder):
+    if unit.hardened and not Path(state).is_relative_to(unit.deploy_folder or unit.folder):
         context.state.create()  # inside the sandbox it is too late
     for problem in _problems(unit, account):
         echo_err(f"Warning: {problem}.")

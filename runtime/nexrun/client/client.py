@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime, tzinfo
 from os import PathLike
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, cast
 from uuid import UUID
 
 from nexrun.client.location import locate_store
@@ -14,6 +14,7 @@ from nexrun.client.store import Store
 from nexrun.errors import ScheduleError
 from nexrun.ledger.entries import BEGINNING, PAGE_ROWS, EntryRow
 from nexrun.ledger.queries import RunRow
+from nexrun.outcomes import Outcome
 from nexrun.tasks.entry import KEYWORDS, MAX_KEY_LEN, NewEntry, in_english, parse_entry, parse_key
 from nexrun.tasks.naming import parse_name
 from nexrun.text import join_words, quoted
@@ -34,7 +35,7 @@ class RecordedRun(NamedTuple):
     started_at: datetime | None
     finished_at: datetime | None
     attempt: int
-    outcome: str
+    outcome: Outcome
     reason: str | None
     count: int  # type: ignore[assignment]
     key: str | None
@@ -179,7 +180,7 @@ def recorded(row: RunRow) -> RecordedRun:
         row.task,
         *times,
         row.attempt,
-        row.outcome,
+        cast(Outcome, row.outcome),
         row.reason,
         row.count,
         row.key,

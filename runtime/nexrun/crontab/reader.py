@@ -5,31 +5,33 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from datetime import UTC, tzinfo
-from pathlib import Path
 from typing import NamedTuple
 
+from nexrun.crontab.dialects import check_command, check_schedule
+from nexrun.crontab.host import boot, crontab_files
 from nexrun.crontab.syntax import (
     parse_addresses,
+    split_flags,
     split_input,
     split_schedule,
     split_variable,
 )
 from nexrun.crontab.users import refuse_user_column, split_user, unix_user
-from nexrun.errors import ScheduleError
 from nexrun.tasks.frequencies import cron_frequency
 from nexrun.tasks.naming import name_of_text, without_passwords
 from nexrun.tasks.task import SourceLocation, raise_all
 from nexrun.tasks.work import Mail, Shell
-from nexrun.text import printable, redact, shorten, storable
+from nexrun.text import printable, quoted, redact, shorten, storable
 from nexrun.triggers.timing import Frequency, Timing, resolve
 from nexrun.triggers.trigger import AtStart
 from nexrun.triggers.zones import parse_zone
 
 MAX_FILE_BYTES = 4 * 1024 * 1024
 MAX_LINE_LEN = 30_000  # even in four-byte characters, it fits Linux's 128 KiB for one argument
-_FILE_NAME = re.compile(r"[A-Za-z0-9_-]+")
-_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
-_DEFAULTS = {"SHELL": "/bin/sh", "PATH": "/usr/bin:/bin"}
+# That of Debian's cron, and then what Ubuntu's inherits.
+_PATH = "/usr/bin:/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/sbin:/snap/bin"
+_DEFAULTS = {"SHELL": "/bin/sh", "PATH": _PATH}
+_TIMING_VARIABLES = {"RANDOM_DELAY": ("spread", "minutes"), "CRON_WITHIN": ("catch_up", "seconds")}
 
 
 class CrontabEntry(NamedTuple):
@@ -39,12 +41,14 @@ class CrontabEntry(NamedTuple):
     frequency: Frequency
     zone: tzinfo | None
     schedule: str
+    options: dict[str, str]
+    """Methods of the task's builder, each with its argument."""
 
 
 def read_crontabs(path: str, system: bool) -> list[CrontabEntry]:
     """The lines of a crontab, or of a folder of them. Every bad line is reported at once."""
     lines, errors = [], []
-    for file in _files(os.path.abspath(os.path.expanduser(path))):
+    for file in crontab_files(os.path.abspath(os.path.expanduser(path))):
         reader = _Reader(system)
         try:
             texts = _text_lines(file)
@@ -59,18 +63,6 @@ def read_crontabs(path: str, system: bool) -> list[CrontabEntry]:
                 errors.append(printable(f"{file}:{number}: {error}"))
     raise_all(errors)
     return _with_distinct_names(lines)
-
-
-def _files(path: str) -> list[str]:
-    if not os.path.isdir(path):
-        return [path]
-    try:
-        names = sorted(os.listdir(path))
-    except OSError as error:
-        raise ScheduleError(f"{path}: the folder cannot be read: {error.strerror}") from None
-    # cron's rule, which passes over the likes of "backup~" and "php.dpkg-old".
-    files = (os.path.join(path, name) for name in names if _FILE_NAME.fullmatch(name))
-    return [file for file in files if os.path.isfile(file)]
 
 
 def _text_lines(file: str) -> list[str]:
@@ -96,6 +88,7 @@ class _Reader:
         self._variables = dict(_DEFAULTS)
         self._addresses: dict[str, str] = {}
         self._zone: tzinfo | None = None
+        self._options: dict[str, str] = {}
 
     def read(self, text: str, origin: SourceLocation) -> CrontabEntry | None:
         if not text or text.startswith("#"):
@@ -107,11 +100,17 @@ class _Reader:
             return None
         schedule, rest = split_schedule(text)
         # With a field too few, the command's start is read as one, and quoted in the error.
-        frequency = _frequency(split_schedule(redact(without_passwords(text)))[0])
-        work = self._work(rest)
-        return CrontabEntry(
-            name_of_text(work.argv[2]), work, origin, frequency, self._zone, schedule
-        )
+        shown = split_schedule(redact(without_passwords(text)))[0]
+        check_schedule(shown, rest, self._variables["PATH"])
+        frequency, user = _frequency(shown), None
+        if rest and self._system:
+            user, rest = split_user(rest)
+        flags, rest = split_flags(rest)
+        work = self._work(rest, user, only_failures="n" in flags)
+        options = {} if frequency.untimed else dict(self._options)
+        options |= {"without_overlapping": "skip"} if "s" in flags else {}
+        name = name_of_text(work.argv[2])
+        return CrontabEntry(name, work, origin, frequency, self._zone, schedule, options)
 
     def _set(self, name: str, value: str) -> None:
         if name == "CRON_TZ":
@@ -121,17 +120,27 @@ class _Reader:
                 raise ValueError(f"CRON_TZ: {error}") from None
         elif name in ("MAILTO", "MAILFROM"):
             self._addresses[name] = parse_addresses(name, value)
+        elif name in _TIMING_VARIABLES:
+            method, unit = _TIMING_VARIABLES[name]
+            if not re.fullmatch(r"[0-9]{0,9}", value):
+                raise ValueError(f"{name} must be a whole number of {unit}, not {quoted(value)}")
+            self._options.pop(method, None)
+            self._options |= {method: f"{value} {unit}"} if value.strip("0") else {}
+        elif name == "CONTENT_TYPE" and not (value.isascii() and value.isprintable()):
+            raise ValueError("CONTENT_TYPE must be plain ASCII, such as text/html; charset=utf-8")
+        elif name == "PATH":
+            value = re.sub(r"\$PATH\b|\$\{PATH\}", lambda _: self._variables[name], value)
+            if len(value) > MAX_LINE_LEN:
+                raise ValueError(f"PATH may hold {MAX_LINE_LEN:,} characters")
         elif name in ("SHELL", "HOME") and not value:
             raise ValueError(f"{name} is empty; give it a path, or drop the line")
         self._variables[name] = value
 
-    def _work(self, text: str) -> Shell:
-        user = None
-        if text and self._system:
-            user, text = split_user(text)
+    def _work(self, text: str, user: str | None, only_failures: bool) -> Shell:
         command, stdin = split_input(text)
         if not command.strip():
             raise ValueError("the command is missing; write one after the schedule")
+        check_command(command, stdin)
         if not self._system:
             refuse_user_column(command, self._variables["PATH"])
         owner, home = unix_user(user)
@@ -145,32 +154,26 @@ class _Reader:
             inherit=False,
             stdin=stdin.encode(errors="surrogateescape"),
             user=user,
-            mail=self._mail(owner, command),
+            mail=self._mail(owner, command, only_failures),
         )
 
-    def _mail(self, owner: str, command: str) -> Mail | None:
+    def _mail(self, owner: str, command: str, only_failures: bool) -> Mail | None:
         to = self._addresses.get("MAILTO", owner)
         if not to:
             return None
         host = os.uname().nodename.partition(".")[0]
         shown = shorten(printable(storable(without_passwords(command))), 200)
         sender = self._addresses.get("MAILFROM") or owner
-        return Mail(to, sender, f"Cron <{owner}@{host}> {shown}", "MAILTO" in self._addresses)
+        subject, asked = f"Cron <{owner}@{host}> {shown}", "MAILTO" in self._addresses
+        return Mail(to, sender, subject, asked, only_failures)
 
 
 def _frequency(schedule: str) -> Frequency:
     if schedule.lower() == "@reboot":
-        return Frequency("at_start", "Once for each boot", untimed=AtStart(boot=_boot_id()))
-    frequency = cron_frequency(schedule)
+        return Frequency("at_start", "Once for each boot", untimed=AtStart(boot=boot()))
+    frequency = cron_frequency("* * * * *" if schedule.lower() == "@every_minute" else schedule)
     resolve(Timing(frequency, UTC))  # so that 30 February is reported with the other bad lines
     return frequency
-
-
-def _boot_id() -> str | None:
-    try:
-        return _BOOT_ID.read_text().strip()
-    except OSError:  # not Linux: the line then runs once for each `serve`
-        return None
 
 
 def _with_distinct_names(lines: list[CrontabEntry]) -> list[CrontabEntry]:

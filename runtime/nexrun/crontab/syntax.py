@@ -2,11 +2,12 @@
 
 import re
 
+from nexrun.crontab.dialects import check_variable
 from nexrun.text import quoted
 
-_VARIABLE = re.compile(r"""("[^"=]+"|'[^'=]+'|[^\s="']+)\s*=[ \t]*(.*)""")
+_VARIABLE = re.compile(r"""("[^"=]+"|'[^'=]+'|[^\s="']+)\s*=\s*(.*)""")
 _SHELL_VARIABLE = re.compile(r"(export|set|setenv|declare)\s+\w+")
-_OPEN_DATE_FORMAT = re.compile(r"""\bdate\b[^|;&)`]{0,200}?\s["']?\+[^|;&)`]{0,200}$""")
+_FLAGS = re.compile(r"(?:-[nqs]+\s+)*")
 _ADDRESS = re.compile(r"\w[\w.@%!:+=/'-]*", re.ASCII)
 
 
@@ -24,11 +25,14 @@ def split_variable(line: str) -> tuple[str, str] | None:
                 f"the value of {quoted(name)} must end at its closing quote; "
                 "close it, and put a comment on a line of its own"
             )
+    else:
+        check_variable(name, value)
     return name, value
 
 
 def split_schedule(line: str) -> tuple[str, str]:
     """The five fields or the @alias, and the rest of the line."""
+    line = line.removeprefix("-")  # with which cronie leaves a line out of its log
     count = 1 if line.startswith("@") else 5
     parts = line.split(None, count)
     return " ".join(parts[:count]), "".join(parts[count:])
@@ -48,9 +52,12 @@ def split_input(text: str) -> tuple[str, str]:
     return command, stdin.removesuffix("\n") + "\n" if stdin else ""
 
 
-def cuts_date_format(command: str, stdin: bytes) -> bool:
-    """Whether the % that ended the command was meant for `date`."""
-    return bool(re.match(rb"[-_^:0-9]*[A-Za-z]", stdin) and _OPEN_DATE_FORMAT.search(command))
+def split_flags(text: str) -> tuple[str, str]:
+    """The options that cronie and the BSDs take before a command, and the command."""
+    flags = found[0] if (found := _FLAGS.match(text)) else ""
+    if (command := text[len(flags) :]).startswith("-"):
+        raise ValueError("before its command, a line takes only the options -n, -q and -s")
+    return flags, command
 
 
 def parse_addresses(name: str, value: str) -> str:

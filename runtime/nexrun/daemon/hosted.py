@@ -7,7 +7,6 @@ import gevent
 from gevent.event import Event
 
 from nexrun.daemon.control import ControlServer
-from nexrun.daemon.options import claim_folder
 from nexrun.daemon.runtime import Runtime, preload
 from nexrun.errors import NexrunError
 from nexrun.protocol import messages
@@ -36,6 +35,7 @@ class HostedDaemon:
         self._worker = WorkerHandle(
             real_clock(), self._connection, StatusPage(page_fd), os.getppid()
         )
+        self._worker.app = request.app
         self._ready, self._stopping, self._host_done = Event(), Event(), Event()
 
     def run(self, client: socket.socket | None) -> None:
@@ -46,10 +46,8 @@ class HostedDaemon:
         preload()
         try:
             if client is None:
-                claim_folder(state)
-            self._runtime = Runtime(
-                state, request.ledger, request.role, request.app, request.settings
-            )
+                state.claim()
+            self._runtime = Runtime(state, request.ledger, request.role, request.settings)
             self._runtime.join()
         except NexrunError as error:
             self._connection.send(Failed(str(error)))

@@ -1,13 +1,10 @@
-"""What `serve` was asked to do, and its hold on the state folder."""
+"""What `serve` was asked to do."""
 
-import os
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from nexrun.config import parse_size, setting
-from nexrun.errors import NexrunError
 from nexrun.system.logs import LEVELS, LogSettings, parse_level, wants_json
-from nexrun.system.state import StateFolder
 from nexrun.text import quoted
 from nexrun.triggers.durations import parse_timeout
 
@@ -55,11 +52,3 @@ def _parse_switch(text: str) -> bool:
     if (value := _SWITCH.get(text.lower())) is None:
         raise ValueError(f"{quoted(text)} is neither on nor off; write 1 or 0")
     return value
-
-
-def claim_folder(state: StateFolder) -> None:
-    if not state.locks.take("serve", os.getpid()):
-        raise NexrunError(
-            f"another daemon (PID {state.locks.holder('serve')}) uses the state folder {state}; "
-            "stop it, use `nexrun reload`, or choose another folder with --state-dir"
-        )

@@ -50,11 +50,7 @@ def preload() -> None:
 
 
 class Runtime:
-    """`app` is what an isolated run must load to get the same tasks."""
-
-    def __init__(
-        self, state: StateFolder, ledger: str, role: str, app: str | None, settings: AppSettings
-    ) -> None:
+    def __init__(self, state: StateFolder, ledger: str, role: str, settings: AppSettings) -> None:
         gc.set_threshold(20_000, 20, 20)  # a burst makes many objects, and hardly any cycles
         self.clock = real_clock()
         self.scheduler = scheduler = Scheduler(
@@ -62,7 +58,6 @@ class Runtime:
             open_ledger(state, ledger, settings.name, role),
             state.locks,
             settings.limits,
-            app,
             str(state),
         )
         self.api = DaemonAPI(scheduler, state, DaemonEntries(state, ledger, settings.name))

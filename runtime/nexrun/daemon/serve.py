@@ -12,7 +12,7 @@ import gevent
 from gevent.event import AsyncResult, Event
 
 from nexrun.daemon.autoreload import FileWatcher
-from nexrun.daemon.options import STOP_MARGIN_SECONDS, Options, claim_folder
+from nexrun.daemon.options import STOP_MARGIN_SECONDS, Options
 from nexrun.daemon.sockets import listen_for_http
 from nexrun.daemon.systemd import Systemd
 from nexrun.daemon.worker_process import WorkerProcess
@@ -22,6 +22,7 @@ from nexrun.protocol.messages import Begin, Exit, Load, Loaded, Ready, ToSchedul
 from nexrun.system import ipc, libc
 from nexrun.system.background_writer import BackgroundWriter
 from nexrun.system.logs import log
+from nexrun.system.releases import pinned
 from nexrun.system.spawn import Child, become_supervisor, kill_children, start_worker
 from nexrun.system.state import StateFolder
 from nexrun.text import join_words, plural
@@ -43,13 +44,13 @@ _SHORT_LIFE_SECONDS, _FIRST_BACKOFF_SECONDS, _MAX_BACKOFF_SECONDS = 5.0, 0.1, 30
 
 
 class Daemon:
-    """`given` has the options of the command line, which win over variables."""
+    """Workers start in `folder`. `given` has the command line's options, which beat variables."""
 
     _runtime: Runtime
     _supervisor: Supervisor
 
-    def __init__(self, load: Load, given: Mapping[str, Any], systemd: Systemd) -> None:
-        self._load, self._given = load, given
+    def __init__(self, load: Load, folder: str, given: Mapping[str, Any], systemd: Systemd) -> None:
+        self._load, self._folder, self._given = load, folder, given
         self._state = StateFolder(load.state_dir)
         self._clock = real_clock()
         self._systemd = systemd
@@ -68,7 +69,7 @@ class Daemon:
         self._failure: str | None = None
 
     def run(self, first_worker: Child) -> None:
-        claim_folder(self._state)
+        self._state.claim()
         listener = ipc.listen(self._state, ipc.CONTROL)
         become_supervisor()
         log.writer.start()
@@ -112,7 +113,9 @@ class Daemon:
 
     def _load_app(self, child: Child) -> WorkerProcess:
         worker = WorkerProcess(child, self._receive, self._on_exit)
-        worker.link.send(self._load._replace(watch=self._options.watch, log=self._options.log))
+        app, options = self._load.app, self._options
+        worker.app = pinned(app) if app and os.path.isabs(app) else app
+        worker.link.send(self._load._replace(app=worker.app, watch=options.watch, log=options.log))
         self._workers.append(worker)
         return worker
 
@@ -128,7 +131,7 @@ class Daemon:
         self._adopt(loaded)
         options, state = self._options, self._state
         listener = listen_for_http(options.http) if options.http else None
-        self._runtime = Runtime(state, options.ledger, "serve", self._load.app, loaded.settings)
+        self._runtime = Runtime(state, options.ledger, "serve", loaded.settings)
         self._supervisor = Supervisor(self._runtime.scheduler, self._request_replacement)
         self._has_runtime = True
         self._runtime.join()
@@ -172,7 +175,7 @@ class Daemon:
 
         if is_reload:
             self._systemd.reloading()
-        worker = self._load_app(start_worker(self._variables))
+        worker = self._load_app(start_worker(self._folder, self._variables))
         try:
             loaded = worker.expect(Loaded)
             receivers(loaded.settings.alerts)

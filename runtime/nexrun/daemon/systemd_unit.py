@@ -15,7 +15,6 @@ _TEMPORARY = ("/tmp", "/var/tmp")
 _OPEN = "# No sandbox: a crontab's lines expect the whole machine, as under cron."
 # Left out: MemoryDenyWriteExecute, which breaks cffi and JITs; ProcSubset, which hides the boot id.
 _HARDENING = """\
-UMask=0027
 NoNewPrivileges=yes
 CapabilityBoundingSet=
 PrivateDevices=yes
@@ -49,6 +48,8 @@ class Unit(NamedTuple):
     http: str | None = None
     stop_timeout: float = 60
     hardened: bool = True
+    deploy_folder: str | None = None
+    """It holds the releases. Given the link, systemd would open only the first to writing."""
 
     def text(self) -> str:
         if not re.fullmatch(r"\w[\w.@-]*", self.user):
@@ -65,7 +66,7 @@ class Unit(NamedTuple):
 [Unit]
 Description=nexrun scheduler
 Wants=network-online.target
-After=network-online.target time-sync.target
+After=network-online.target remote-fs.target nss-user-lookup.target time-sync.target
 
 [Service]
 Type=notify
@@ -98,7 +99,7 @@ WantedBy=multi-user.target
         return " ".join(_word(word).replace("$", "$$") for word in words)
 
     def _sandbox(self) -> str:
-        writable = [self.folder, *self.writable]
+        writable = [self.deploy_folder or self.folder, *self.writable]
         writable += [] if _any_under([self.state], writable) else [self.state]
         needed = [*writable, self.python, *self.readable]
         needed += [os.path.realpath(path) for path in needed]

@@ -173,6 +173,11 @@ def get(db: Database, task: str, key: str) -> EntryRow | None:
     return entry
 
 
+def first_due(db: Database, task: str) -> float | None:
+    due: float | None = db.value(f"SELECT min(due) FROM entries WHERE task = ? AND {BY_TIME}", task)
+    return due
+
+
 def page(
     db: Database, task: str | None, prefix: str, after: Position, limit: int = PAGE_ROWS
 ) -> list[EntryRow]:

@@ -10,10 +10,6 @@ if TYPE_CHECKING:
     from nexrun.output import RunOutput
     from nexrun.tasks.spec import TaskSpec
 
-OUTCOMES = (
-    *("running", "succeeded", "failed", "timed_out"),
-    *("cancelled", "interrupted", "skipped", "missed"),
-)
 FAILURES = ("failed", "timed_out", "interrupted")
 HEALTH = ("recovered", "missed", "overdue", "failing")
 """From best to worst. An event is emitted when a task's health gets worse, or recovers."""

@@ -48,12 +48,16 @@ def wait_reasons(db: Database) -> dict[str, str]:
 
 def trouble_facts(db: Database, names: Collection[str]) -> list[TroubleFacts]:
     """A success ends any trouble, so the row that shows its cause is never far back."""
+    rows = f"FROM runs WHERE task = t.id AND kind <> {SUMMARY}"
+    # A row of skipped slots goes on growing after a run by hand, so the newest may not be the last.
     sql = f"""
-        SELECT t.name, trouble, trouble_since, trouble_reason, last_success, (
-            SELECT id FROM runs WHERE task = t.id AND kind <> {SUMMARY} AND CASE t.trouble
-                WHEN {HEALTH.index("failing")} THEN {FAILED}
-                WHEN {HEALTH.index("missed")} THEN outcome = 'missed' ELSE true END
-            {NEWEST_FIRST} LIMIT 1), zone
+        SELECT t.name, trouble, trouble_since, trouble_reason, last_success, CASE trouble
+            WHEN {HEALTH.index("failing")} THEN (
+                SELECT id {rows} AND {FAILED} {NEWEST_FIRST} LIMIT 1)
+            WHEN {HEALTH.index("missed")} THEN (
+                SELECT id {rows} AND outcome = 'missed' {NEWEST_FIRST} LIMIT 1)
+            ELSE (SELECT id FROM (SELECT id, last_slot {rows} {NEWEST_FIRST} LIMIT 10) newest
+                  ORDER BY last_slot DESC LIMIT 1) END, zone
         FROM v CROSS JOIN tasks t WHERE t.name = v.name AND trouble + 0 > 0"""
     return list(map(TroubleFacts._make, db.execute_with_rows("name", sql, [(n,) for n in names])))
 
@@ -67,8 +71,9 @@ def serving_times(db: Database) -> list[list[int]]:
 
 def last_successes(db: Database) -> dict[str, float]:
     source = f"""(
-        SELECT name, max((SELECT finished FROM runs WHERE task = t.id AND outcome = 'succeeded'
-                          {NEWEST_FIRST} LIMIT 1)) AS latest
+        SELECT name, max(CASE WHEN trouble > 0 THEN last_success ELSE (
+            SELECT finished FROM runs WHERE task = t.id AND outcome = 'succeeded'
+            {NEWEST_FIRST} LIMIT 1) END) AS latest
         FROM tasks t GROUP BY name) s"""
     return {name: at for name, at in db.query_as_json("name, latest", source) if at is not None}
 
@@ -92,9 +97,10 @@ def activity(
     """
     edges = f"""
         SELECT task, (SELECT slot FROM runs WHERE task = {{key}} {OLDEST_FIRST} LIMIT 1),
-            slot, 'older', 0, id
-        FROM (SELECT id, task, slot FROM runs WHERE task = {{key}} AND slot <= {until}
-              {NEWEST_FIRST} LIMIT 1 OFFSET {_MAX_SCANNED}) edge WHERE slot >= {since}"""
+            CAST(coalesce(started, slot) AS BIGINT), 'older', 0, id
+        FROM runs WHERE coalesce(started, slot) >= {since} AND id = (
+            SELECT id FROM runs WHERE task = {{key}} AND slot <= {until}
+            {NEWEST_FIRST} LIMIT 1 OFFSET {_MAX_SCANNED})"""
     source = f"""(
         SELECT task, min(began) AS first, max(ended) AS last, result, sum(count) AS n, max(id) AS id
         FROM ({_spans(db, names, since, until, now)}) spans GROUP BY task, began / {step}, result

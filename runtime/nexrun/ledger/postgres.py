@@ -44,6 +44,12 @@ _TAKE_TURN = (
 _CLIENT_SETTINGS = "SET LOCAL lock_timeout = '10s'; SET LOCAL synchronous_commit = on; "
 
 
+# "no such" is PgBouncer's.
+_REFUSED = re.compile(
+    "authentication|password|does not exist|permission denied|pg_hba|no such (database|user)"
+)
+
+
 class Postgres(Database):
     shared = postgres = True
     dialect = {"key": "BIGINT", "text": 'TEXT COLLATE "C"', "clustered": ""}
@@ -62,7 +68,13 @@ class Postgres(Database):
         self._begin_writing = _TAKE_TURN.format(schema=schema, lock=lock)
         try:
             given = {key: str(value) for key, value in conninfo_to_dict(url).items()}
-        except psycopg.Error, ValueError:
+        except (psycopg.Error, ValueError) as error:
+            name = re.search(r'invalid URI query parameter: "(\w{1,40})"', str(error))
+            if name and f"{name[1]}=" in url.rpartition("@")[2]:  # so not part of the password
+                raise NexrunError(
+                    f"the ledger's URL has the parameter {name[1]!r}, which PostgreSQL's client "
+                    "does not know; remove it"
+                ) from None
             given = {"host": "@"}
         # A raw "@" or "/" in the password spills it into these parts, which messages show.
         if "@" in given.get("host", "") + given.get("dbname", "") or not re.fullmatch(
@@ -172,8 +184,7 @@ class Postgres(Database):
                 "10 s; if it is your own, give this call its connection= too"
             )
         # A failure to connect carries no SQLSTATE.
-        refused = re.search("authentication|password|does not exist|permission denied|pg_hba", text)
-        return (LedgerAccessError if refused else LedgerError)(
+        return (LedgerAccessError if _REFUSED.search(text) else LedgerError)(
             f"the ledger {self.name} cannot be used: {text}"
         )
 

@@ -1,4 +1,4 @@
-"""Paging through the history, newest first. No page reads more than a bounded number of rows."""
+"""Paging through the history, newest first."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -17,9 +17,10 @@ OUTCOME_FILTERS = (
 _MAX_SCANNED = 30_000
 _CLAIMED_AHEAD_MS = 5000
 
+# No earlier than the row with this id was recorded. A slot says nothing of that.
 _RECORDED_AT = f"""
-    SELECT min(coalesce(started, finished, slot)) FROM (
-        SELECT started, finished, slot FROM runs WHERE id >= ? AND kind <> {SUMMARY}
+    SELECT min(coalesce(started, finished)) FROM (
+        SELECT started, finished FROM runs WHERE id >= ? AND kind <> {SUMMARY}
         ORDER BY id LIMIT 50) probe"""
 
 
@@ -50,7 +51,9 @@ def page(db: Database, tasks: Sequence[int] | None, wanted: RunFilter, limit: in
     if wanted.since:
         after = _last_recorded_by(db, wanted.since - _CLAIMED_AHEAD_MS)
     if tasks is None and wanted.until < NO_LIMIT and wanted.outcome not in FAILURES:
-        last = _last_recorded_by(db, wanted.until + 60_000)
+        # If no daemon ran then, its slots were recorded when the next one started.
+        resumed = db.value(_RECORDED_AT, _last_recorded_by(db, wanted.until) + 1) or NO_LIMIT
+        last = _last_recorded_by(db, max(resumed, wanted.until) + 60_000)
         wanted = wanted._replace(before=min(wanted.before, last + 1))
     found: list[int] = []
     floor = 0  # below it, some task's rows have not been looked at
@@ -92,6 +95,6 @@ def _last_recorded_by(db: Database, instant: int) -> int:
     low, high = 0, db.value("SELECT max(id) FROM runs") or 0
     while low < high:
         middle = (low + high + 1) // 2
-        recorded = db.value(_RECORDED_AT, middle)
-        low, high = (middle, high) if recorded and recorded <= instant else (low, middle - 1)
+        recorded = db.value(_RECORDED_AT, middle) or NO_LIMIT
+        low, high = (middle, high) if recorded <= instant else (low, middle - 1)
     return low

@@ -9,6 +9,7 @@ from itertools import chain
 from math import inf
 
 from nexrun.ledger.database import Database, LedgerError, LedgerFormatError, Row
+from nexrun.system.requirements import check_sqlite
 from nexrun.system.state import StateFolder
 from nexrun.system.threads import original
 
@@ -25,6 +26,7 @@ class SQLite(Database):
     json_rows = "json_group_array(json_array({}))"
 
     def __init__(self, state: StateFolder | None, timeout: float, for_client: bool = False) -> None:
+        check_sqlite()
         self._lock_poll_seconds = 0.001 if for_client else 0.0001  # so that the daemon goes first
         self.name = state / FILE if state else ":memory:"
         self._state = state

@@ -119,3 +119,12 @@ def pending(db: Database, tasks: Collection[int], limit: int, at: int | None) ->
             lacking = set(graph.parents.get(task, ())).difference(json.loads(succeeded))
             found.append(PendingStep(slot, "", sorted(graph.names[key] for key in lacking)))
     return sorted(found)[:limit]
+
+
+def is_of_backfill(db: Database, run: int) -> bool:
+    return bool(db.value("SELECT backfill FROM steps WHERE run = ?", run))
+
+
+def count_queued(db: Database, name: str) -> int:
+    keys = "SELECT id FROM tasks WHERE name = ?"
+    return int(db.value(f"SELECT count(*) FROM queued_steps WHERE task IN ({keys})", name))

@@ -25,11 +25,11 @@ def attach(events: Events) -> None:
     queue = DeliveryQueue("mail", _deliver, 1000)
 
     def finished(event: Event) -> None:
-        run = event.run
-        if run is not None and run.output is not None:
-            work = run.spec.program
-            if isinstance(work, Shell) and work.mail is not None:
-                queue.send((run.spec.name, work, str(run.output)))
+        if (run := event.run) is None or not isinstance(work := run.spec.program, Shell):
+            return
+        wanted = work.mail and not (work.mail.only_failures and run.outcome == "succeeded")
+        if wanted and run.output is not None and (text := str(run.output)):
+            queue.send((run.spec.name, work, text))
 
     events.listen(finished, "run_finished")
 
@@ -44,6 +44,9 @@ def _deliver(item: tuple[str, Shell, str]) -> None:
     message["From"], message["To"] = mail.sender, mail.to
     message["Subject"], message["Auto-Submitted"] = printable(mail.subject), "auto-generated"
     message.set_content(output)
+    if content_type := work.env.get("CONTENT_TYPE"):
+        message.replace_header("Content-Type", content_type)
+        message.set_param("charset", "utf-8")  # whatever it says, that is how output is read
     envelope = ("-f", mail.sender) if work.env.get("MAILFROM") else ()
     argv = (program or "sendmail", "-i", *envelope, "--", *mail.to.split(","))
     # It runs as the line's user, so it gets the line's variables and none of the daemon's.

@@ -244,6 +244,12 @@ class DaemonAPI:
         spec, now = self._enabled(task).spec, int(self._clock.wall())
         return {"range": backfill.find_slots(spec, start, end, now, self.yielding)}
 
+    def startable(self, task: str) -> TaskState:
+        found = self._enabled(task)
+        if self.scheduler.draining:
+            raise Unavailable("the daemon is stopping, and starts nothing more")
+        return found
+
     def start(
         self,
         task: str,
@@ -252,9 +258,7 @@ class DaemonAPI:
         on_output: Send | None = None,
     ) -> Run:
         """Start a run by hand. With `when`, it counts for that slot, if it is one and past."""
-        found = self._enabled(task)
-        if self.scheduler.draining:
-            raise Unavailable("the daemon is stopping, and starts nothing more")
+        found = self.startable(task)
         try:
             now = int(self._clock.wall())
             slot = now if when is None else parse_relative(when, found.spec.zone, now, past=True)
@@ -264,7 +268,7 @@ class DaemonAPI:
         if when is not None and manual_runs.repeats_a_step(spec):
             slot, step = self._writer.read(lambda db: manual_runs.find_step(db, found, slot, key))
         elif key is not None:
-            raise NexrunError("--key is for a follower of entries, with --for; or use entry:add")
+            raise NexrunError("a key goes only with a slot of a follower of entries; add an entry")
         elif when is not None and slot <= now and spec.trigger.effective.after(slot - 1) == slot:
             step = EntryRef.of_step()
             if isinstance(spec.trigger, Follows) or spec.name in self._writer.followed:

@@ -9,7 +9,16 @@ from itertools import chain, islice
 from typing import NamedTuple
 
 from nexrun.errors import NexrunError, NotFound
-from nexrun.ledger import alerts, backfills, definitions, entries, overview, queries, run_search
+from nexrun.ledger import (
+    alerts,
+    backfills,
+    definitions,
+    entries,
+    overview,
+    queries,
+    run_search,
+    steps,
+)
 from nexrun.ledger.database import LedgerError
 from nexrun.ledger.definitions import Disagreements
 from nexrun.ledger.entries import EntryRow
@@ -65,6 +74,8 @@ class TaskView(NamedTuple):
     waiting: int
     """How many of those."""
     wait_reason: str | None
+    next_entry: float | None
+    queued_steps: int
     recent: list[RunRow]
     outlook: Outlook
 
@@ -73,7 +84,7 @@ class TaskPage(NamedTuple):
     """`counts` says how many of the tasks that match the words each filter would show."""
 
     views: list[TaskView]
-    counts: dict[str, int]
+    counts: dict[str, int | None]
     page: int
     pages: int
     trouble_left_out: int
@@ -189,6 +200,8 @@ class Dashboard:
                 before,
             )
             keys = None if task is None else queries.keys_of(ledger.db, task)
+            if task is not None and not keys and task not in self._scheduler.specs:
+                raise NotFound(f"there is no task {quoted(task)}; give its whole name")
             rows, older = run_search.page(ledger.db, keys, wanted, limit)
             begun = [row for row in rows if show != "running" or (row.started or 0) <= ledger.now]
             return RunPage(ledger.with_states(begun), older)
@@ -252,13 +265,21 @@ class Dashboard:
             found = backfills.running(db) if only_running else backfills.latest(db, keys, limit)
             return [backfill.progress(ledger, one.id) for one in found[:limit]]
 
-        return self._read_or([], read)
+        return self._read_or([], read) if only_running else self.read(read)
 
-    def preview(self, action: str, target: str) -> list[str]:
+    def preview(self, action: str, target: str, when: str) -> list[str]:
         if action == "kill":
             return self._read_or([], lambda ledger: previews.of_kill(ledger, target))
-        most = self._scheduler.executor.admission.max_copies(spec := self.defined(target))
-        return self._read_or([], lambda ledger: previews.of_run(ledger, spec, most))
+        spec = self.operations.startable(self.defined(target).name).spec
+        room = self._scheduler.executor.admission.has_copy_and_place(spec)
+        is_followed = spec.name in self._scheduler.writer.followed
+
+        def read(ledger: LedgerAPI) -> list[str]:
+            slot = ledger.moment(when, spec.name, past=True) if when else None
+            inputs = previews.of_inputs(spec, is_followed, slot, ledger.now)
+            return previews.of_run(ledger, spec, *room) + inputs
+
+        return self._read_or([], read)
 
     def undelivered_alerts(self) -> list[str]:
         if not self._scheduler.writer.receivers:
@@ -314,6 +335,9 @@ class Dashboard:
         causes = self.read(lambda ledger: troubles.explain(ledger, troubled)) if troubled else {}
         waits = not statuses.waiting.keys().isdisjoint(names)
         reasons = self.read(lambda ledger: overview.wait_reasons(ledger.db)) if waits else {}
+        pending = (
+            self._read_or({}, lambda r: _pending(r, tasks)) if any(map(_has_pending, tasks)) else {}
+        )
         last = {
             row.task: row
             for its_rows in recent.values()
@@ -331,6 +355,7 @@ class Dashboard:
                 statuses.running.get(name, 0),
                 statuses.waiting.get(name, 0),
                 reasons.get(name),
+                *pending.get(name, (None, 0)),
                 its_rows := recent.get(name, []),
                 Outlook(
                     OnDemand() if row["state"] == "disabled" else task.trigger.effective,
@@ -340,6 +365,19 @@ class Dashboard:
             )
             for task, row in self.operations.yielding(zip(tasks, rows, strict=True))
         ]
+
+
+def _has_pending(task: TaskSpec) -> bool:
+    return isinstance(task.trigger, OnDemand | Follows)
+
+
+def _pending(ledger: LedgerAPI, tasks: list[TaskSpec]) -> dict[str, tuple[float | None, int]]:
+    """What has no run yet: when each task's first entry is due, and how many steps are queued."""
+    db, found = ledger.db, {}
+    for name, trigger in [(task.name, task.trigger) for task in tasks if _has_pending(task)]:
+        due = entries.first_due(db, name) if isinstance(trigger, OnDemand) else None
+        found[name] = due, steps.count_queued(db, name) if isinstance(trigger, Follows) else 0
+    return found
 
 
 def _matches(task: TaskSpec, words: list[str]) -> bool:

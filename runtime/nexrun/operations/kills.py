@@ -14,31 +14,35 @@ from nexrun.text import quoted
 _TIMEOUT_SECONDS = 5.5  # any run that can be ended has ended by then
 
 
+def find_targets(ledger: LedgerAPI, target: str) -> tuple[list[int], list[RunRow], list[int]]:
+    """For a task, a run's id or a backfill's: the keys of the task, the runs, and the backfills."""
+    db = ledger.db
+    if not (target.isascii() and target.isdigit()):
+        keys, rows = queries.keys_of(db, task := ledger.task(target)), ledger.running(task)
+        return keys, rows, [one.id for one in backfills.running(db) if one.task_key in keys]
+    if (one := backfills.get(db, int(target[:30]))) is not None:
+        if one.outcome != "running":
+            raise Refused(f"backfill {one.id} is not running: its outcome is {one.outcome}")
+        return [], [], [one.id]
+    if (row := ledger.run(target)).outcome != "running":
+        raise Refused(f"run {row.id} is not running: its outcome is {row.outcome}")
+    return [], [row], []
+
+
 def end_what_has_no_run(ledger: LedgerAPI, target: str) -> tuple[list[int], list[RunRow]]:
     """End the target's backfills and queued steps. Returns their ids, and the runs to be killed.
 
     It needs a writing transaction.
     """
-    db, task = ledger.db, None
-    if not (target.isascii() and target.isdigit()):
-        keys, rows = queries.keys_of(db, task := ledger.task(target)), ledger.running(task)
-        filling = [one.id for one in backfills.running(db) if one.task_key in keys]
-    elif (one := backfills.get(db, int(target[:30]))) is not None:
-        if one.outcome != "running":
-            raise Refused(f"backfill {one.id} is not running: its outcome is {one.outcome}")
-        keys, rows, filling = [], [], [one.id]
-    elif (row := ledger.run(target)).outcome != "running":
-        raise Refused(f"run {row.id} is not running: its outcome is {row.outcome}")
-    else:
-        return [], [row]
+    db, (keys, rows, filling) = ledger.db, find_targets(ledger, target)
     ended = list(filling)
-    if db.format != 1:
+    if db.format != 1 and (keys or filling):
         with ledger.transaction() as tx:
             ids = {run for id in filling for run in backfills.cancel(tx, id, KILLED)}
             ended += [id for key in keys for id in steps.drop(tx, key, "cancelled", KILLED)]
         rows += [ledger.run(str(id)) for id in sorted(ids - {row.id for row in rows})]
     if not (ended or rows):
-        raise Refused(f"no run of {quoted(task)} is running, in {ledger.where}")
+        raise Refused(f"no run of {quoted(ledger.task(target))} is running, in {ledger.where}")
     return ended, [row for row in rows if row.outcome == "running"]
 
 

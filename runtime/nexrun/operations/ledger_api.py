@@ -111,6 +111,8 @@ class LedgerAPI:
         try:
             return parse_relative(text, self.zone(task), self.now, past=past, end_of_day=end_of_day)
         except ValueError as error:
+            if (number := text.strip()).isdecimal() and len(number) < 4:
+                raise Refused(f"{number} needs a unit, as in {number}m or {number}h") from None
             raise Refused(str(error)) from None
 
     def daemons(self) -> list[Node]:
@@ -171,7 +173,7 @@ class LedgerAPI:
                 from nexrun.ledger import backfills
 
                 if one := backfills.get(self.db, int(target[:30])):
-                    raise NotFound(f"{one.id} is a backfill; schedule:why {one.task} shows it")
+                    raise NotFound(f"{one.id} is not a run, but a backfill of {quoted(one.task)}")
                 raise NotFound(
                     f"there is no run {target[:30]} in {self.where}; it may have been pruned"
                 )

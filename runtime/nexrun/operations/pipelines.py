@@ -4,6 +4,7 @@ from graphlib import TopologicalSorter
 from typing import NamedTuple
 
 from nexrun.ledger import follows, queries
+from nexrun.ledger.models import MANUAL
 from nexrun.ledger.queries import RunRow
 from nexrun.ledger.step_states import StepStates
 from nexrun.operations.ledger_api import LedgerAPI
@@ -23,14 +24,17 @@ class StepView(NamedTuple):
 
 
 def steps_beside(ledger: LedgerAPI, run: RunRow) -> list[StepView]:
-    """Each after those that it follows. Empty if the run's task is in no pipeline."""
+    """Each after those that it follows. Empty if the run is part of no pipeline."""
     db, graph = ledger.db, follows.read(ledger.db)
-    if (own := next((key for key, name in graph.names.items() if name == run.task), None)) is None:
+    if (own := db.value("SELECT task FROM runs WHERE id = ?", run.id)) not in graph.names:
         return []
     neighbours = {k: graph.parents.get(k, []) + graph.followers.get(k, []) for k in graph.names}
     slots = {
         task: run.slot + graph.offset(own, task) for task in reachable(own, neighbours)[:_MAX_STEPS]
     }
+    is_alone = run.kind == MANUAL and not db.value("SELECT 1 FROM steps WHERE run = ?", run.id)
+    if is_alone and (own in graph.parents or not graph.per_run & slots.keys()):
+        return []
     states = StepStates(db, graph, [(task, slot, slot) for task, slot in slots.items()])
     ids = {task: {row.id for row in states.rows(task, slot, slot)} for task, slot in slots.items()}
     for task in slots.keys() - graph.parents.keys() if graph.per_run & slots.keys() else ():

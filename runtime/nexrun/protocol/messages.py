@@ -229,6 +229,7 @@ class Environment(NamedTuple):
     cwd: str | None
     umask: int
     path: list[str]
+    python: str = ""
 
 
 class Ready(NamedTuple):

@@ -94,6 +94,12 @@ class Admission:
             room = min(room, self.processes.room(name) - own_coming)
         return min(room, self.runs.room(name) - all_coming)
 
+    def has_copy_and_place(self, spec: TaskSpec) -> tuple[bool, bool]:
+        """Whether `admit` would let a run by hand in, and `take_places` at once."""
+        name, in_worker = spec.name, spec.program is None and not spec.policy.isolated
+        has_place = self.runs.has_room(name) and (in_worker or self.processes.has_room(name))
+        return self.copies.get(name, 0) < self.max_copies(spec), has_place
+
     def is_paused(self, name: str, instant: int) -> bool:
         return pause_of(self._writer.pauses, name, instant) is not None
 

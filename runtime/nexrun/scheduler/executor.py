@@ -52,7 +52,7 @@ _SAVE_OUTPUT_SECONDS = 0.25
 
 
 class Executor:
-    """`app` is what an isolated run loads, and `state_dir` where it finds the cache."""
+    """`state_dir` is where an isolated run finds the cache."""
 
     def __init__(
         self,
@@ -63,7 +63,6 @@ class Executor:
         host: HostLocks | None,
         lease: Lease,
         limits: Limits,
-        app: str | None,
         state_dir: str,
     ) -> None:
         self.runs: dict[Run, None] = {}
@@ -79,7 +78,7 @@ class Executor:
         self.draining = False
         self._reloads = 0
         self._catching_up: dict[str, Run] = {}  # by task, the last adopted slot of `every=True`
-        self.isolated = IsolatedPool(clock, self.admission, app, state_dir)
+        self.isolated = IsolatedPool(clock, self.admission, state_dir)
         self._processes = ProcessRuns(clock, self.isolated, self._wake, self._note_start)
         self._clock = clock
         self._writer = writer

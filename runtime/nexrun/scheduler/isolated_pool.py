@@ -44,10 +44,10 @@ class _Spare:
 class IsolatedPool:
     """Any task can use any spare of its kind. One that its slot left unused serves a later slot."""
 
-    def __init__(self, clock: Clock, admission: Admission, app: str | None, state_dir: str) -> None:
+    def __init__(self, clock: Clock, admission: Admission, state_dir: str) -> None:
         self._clock = clock
         self._admission = admission
-        self._app, self._state_dir = app, state_dir
+        self._state_dir = state_dir
         self._worker: WorkerHandle
         self._groups: dict[tuple[Trigger, bool], _Group] = {}
         self._group_of: dict[str, _Group] = {}
@@ -209,4 +209,6 @@ class IsolatedPool:
     def _request(self, specs: list[TaskSpec], environment: Environment) -> LoadIsolated:
         works = [getattr(spec.program, "pickled_work", None) for spec in specs]
         pickled = [work for work in works if work is not None]
-        return LoadIsolated(self._app, self._state_dir, environment.path, pickled, log.settings)
+        return LoadIsolated(
+            self._worker.app, self._state_dir, environment.path, pickled, log.settings
+        )

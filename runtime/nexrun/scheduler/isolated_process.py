@@ -42,9 +42,9 @@ class IsolatedProcess(ChildProcess):
 
     def load(self, request: LoadIsolated, role: str = "isolated", fds: Sequence[int] = ()) -> None:
         """Start a fresh interpreter."""
-        fds = [self._their_fd, *fds]
+        fds, command = [self._their_fd, *fds], worker_command(self.environment.python, role)
         try:
-            self.start(Shell((*worker_command(role), *map(str, fds))), self.environment, fds)
+            self.start(Shell((*command, *map(str, fds))), self.environment, fds)
         except BaseException:
             self._connection.close()
             raise

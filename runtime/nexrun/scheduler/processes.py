@@ -155,6 +155,9 @@ def _start(
         stack.callback(os.close, output_fd)
         try:
             stack.callback(os.close, stdin := memory_file(program.stdin))
+            if identity := _identity(program.user):  # or it could not open /dev/stdout
+                for fd in (stdin, output_fd):
+                    os.fchown(fd, identity["user"], identity["group"])
             return ProcessGroup.start(
                 program.argv,
                 cwd=cwd,
@@ -164,7 +167,7 @@ def _start(
                 stdout=output_fd,
                 stderr=output_fd,
                 pass_fds=pass_fds,
-                **_identity(program.user),
+                **identity,
             )
         except OSError as error:
             culprit = f": {error.filename}" if error.filename else ""

@@ -6,7 +6,7 @@ from nexrun.ledger.models import past_attempt
 from nexrun.protocol.messages import Result, StepDone
 from nexrun.scheduler.run import Run, RunEnded
 from nexrun.text import storable
-from nexrun.triggers.times import moment_text
+from nexrun.triggers.times import moment_text, zone_text
 
 _MAX_ATTEMPTS_KEPT = 50
 
@@ -35,7 +35,7 @@ def plan(run: Run, failure: Result, now: float, at_least_seconds: float) -> floa
     delay = max(delay, at_least_seconds)
     run.due, run.traceback, run.has_waited = int(now + delay * 1000), failure.traceback, True
     when = moment_text(ceil(run.due / 1000) * 1000, run.spec.zone, int(now))
-    run.waiting = f"for attempt {run.attempt + 1}, due {when}"
+    run.waiting = f"for attempt {run.attempt + 1}, due {when} {zone_text(run.due, run.spec.zone)}"
     return delay
 
 

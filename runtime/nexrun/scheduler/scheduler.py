@@ -44,7 +44,6 @@ class Scheduler:
         ledger: OpenLedger,
         host: HostLocks | None,
         limits: Limits,
-        app: str | None = None,
         state_dir: str = "",
         writer_class: type[LedgerWriter] = LedgerWriter,
     ) -> None:
@@ -60,7 +59,7 @@ class Scheduler:
         self.writer = writer = writer_class(clock, ledger, self)
         self.lease = Lease(clock, ledger.db.shared)
         self.executor = executor = Executor(
-            clock, writer, self.events, self.tasks, host, self.lease, limits, app, state_dir
+            clock, writer, self.events, self.tasks, host, self.lease, limits, state_dir
         )
         self.dispatcher = executor.dispatcher
         self.clock_monitor = monitor = ClockMonitor(clock, self._on_clock_jump)

@@ -54,6 +54,8 @@ class WorkerHandle:
         self.runs: dict[int, Run | None] = {}
         """By ticket. None for a run that has left, until the worker gives its ticket back."""
         self.environment = Environment({}, None, -1, [])
+        self.app: str | None = None
+        """What an isolated run must load to get this worker's tasks."""
         self.last_task = ""
         self.load_seconds = 1.0
         """How long it took to load the app. This guess stands for a program that embeds it."""

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from nexrun.errors import NexrunError
 from nexrun.system import libc, process_tags
 from nexrun.system.file_limit import raise_file_limit, with_original_file_limit
+from nexrun.system.releases import pinned, through_link
 from nexrun.system.threads import original
 from nexrun.version import __version__
 
@@ -128,14 +129,20 @@ def socket_pair() -> tuple[int, int]:
     return ours.detach(), theirs.detach()
 
 
-def worker_command(role: str) -> tuple[str, ...]:
+def worker_command(python: str, role: str) -> tuple[str, ...]:
     """How a process with the app's code is started."""
-    return (sys.executable, "-P", "-u", "-m", "nexrun.worker", __version__, role)
+    return (python, "-P", "-u", "-m", "nexrun.worker", __version__, role)
 
 
-def start_worker(variables: Mapping[str, str]) -> Child:
+def start_worker(folder: str, variables: Mapping[str, str]) -> Child:
+    """In the release that is current now, where it stays even if the link moves on."""
+    if paths := variables.get("PYTHONPATH"):
+        real = (os.path.realpath(p) if os.path.isabs(p) else p for p in paths.split(os.pathsep))
+        variables = {**variables, "PYTHONPATH": os.pathsep.join(real)}
     try:
-        return start_child(worker_command("serve"), env=variables)
+        with suppress(PermissionError):  # `sudo -u` may leave it in one that it cannot enter
+            os.chdir(folder)
+        return start_child(worker_command(pinned(sys.executable), "serve"), env=variables)
     except OSError as error:
         raise NexrunError(f"the worker could not be started: {error}") from None
 
@@ -148,7 +155,7 @@ def become_supervisor() -> None:
     theirs, ours = os.pipe()
     _lifelines.add(ours)
     tags = map(str, (process_tags.ALL_CHILDREN.start, process_tags.ALL_CHILDREN.stop))
-    killer = (sys.executable, "-I", "-S", process_tags.__file__, *tags)
+    killer = (sys.executable, "-I", "-S", through_link(process_tags.__file__), *tags)
     with suppress(OSError):  # with no shell, the lifelines still end the groups
         argv = ("/bin/sh", "-c", 'read _; exec "$@"', "nexrun-clean-up", *killer)
         nowhere = _subprocess().DEVNULL

@@ -8,6 +8,7 @@ from types import FrameType
 from typing import TYPE_CHECKING
 
 from nexrun.errors import NexrunError
+from nexrun.system.releases import release_of
 
 if TYPE_CHECKING:
     from nexrun.system.hostlocks import HostLocks
@@ -15,9 +16,47 @@ if TYPE_CHECKING:
 
 def default_folder(app_file: str | None) -> str:
     if app_file is not None:
-        return os.path.join(os.path.dirname(app_file), ".nexrun")
+        lasting, in_use = _folders_of(app_file)
+        return in_use or lasting
     home = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
     return os.path.join(home, "nexrun")
+
+
+def _folders_of(app_file: str) -> tuple[str, str | None]:
+    """Where the app's state belongs; and where it is, if that is still inside a release."""
+    beside = os.path.join(os.path.dirname(app_file), ".nexrun")
+    if os.path.islink(beside) or (release := release_of(os.path.dirname(app_file))) is None:
+        return beside, None
+    lasting = release.link.with_name("-".join((".nexrun", *release.inside.parts)))
+    folders = [] if os.path.lexists(lasting) else release.all()
+    files = [
+        folder / release.inside / ".nexrun" / name
+        for folder in folders
+        for name in ("ledger.db", "ledger.db-wal", LEDGER_URL)
+    ]
+    newest = max(filter(os.path.exists, files), key=os.path.getmtime, default=None)
+    return str(lasting), str(newest.parent) if newest else None
+
+
+def lasting_folder(app_file: str | None, state: StateFolder, move: bool = False) -> StateFolder:
+    """`state`, unless it is the app's default and would be deleted with a release."""
+    lasting, in_use = _folders_of(app_file) if app_file else ("", None)
+    if in_use is None or state.path not in map(os.path.realpath, (lasting, in_use)):
+        return state
+    try:
+        if move and os.path.islink(in_use):  # to a folder that releases share
+            os.symlink(os.path.realpath(in_use), lasting)
+        elif move:
+            StateFolder(in_use).claim()
+            os.rename(in_use, lasting)
+            with suppress(OSError):
+                os.symlink(lasting, in_use)  # for the processes that still have the old path
+    except OSError as error:
+        raise NexrunError(
+            f"the state folder {in_use} would be deleted with its release, and cannot be moved to "
+            f"{lasting} ({error.strerror}); move it there, or elsewhere and give --state-dir"
+        ) from None
+    return StateFolder(lasting)
 
 
 def ambient_folder() -> StateFolder:
@@ -48,7 +87,7 @@ class StateFolder:
     """That of the app which nexrun has loaded or started in this process."""
 
     def __init__(self, path: str) -> None:
-        self.path = os.path.abspath(os.path.expanduser(path))
+        self.path = os.path.realpath(os.path.expanduser(path))  # a link may move
 
     def __str__(self) -> str:
         return self.path
@@ -150,6 +189,14 @@ class StateFolder:
         self.create()
         folder = StateFolder(self / "locks")
         return HostLocks([folder.open(str(number)) for number in range(FILES)])
+
+    def claim(self) -> None:
+        """For this process's daemon."""
+        if not self.locks.take("serve", os.getpid()):
+            raise NexrunError(
+                f"another daemon (PID {self.locks.holder('serve')}) uses the state folder {self}; "
+                "stop it, use `nexrun reload`, or choose another folder with --state-dir"
+            )
 
     def is_intact(self) -> bool:
         """Whether the folder whose locks this process holds is still the one at its path."""

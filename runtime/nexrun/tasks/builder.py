@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime, tzinfo
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, overload
 from zlib import crc32
 
 from nexrun.errors import ScheduleError
@@ -174,6 +174,14 @@ class TaskFactory(ABC):
     def group(self) -> Group:
         """Settings for several tasks. A task's own win; hooks, filters and locks add up."""
 
+    @overload
+    def call(self, fn: Callable[..., object], /) -> TaskBuilder: ...  # entries may bring arguments
+
+    @overload
+    def call[**P](
+        self, fn: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs
+    ) -> TaskBuilder: ...
+
     def call(self, fn: Callable[..., object], /, *args: Any, **kwargs: Any) -> TaskBuilder:
         """Call `fn(*args, **kwargs)`, which may be `async def`."""
         return self._call(Call(fn, args, kwargs or _NO_KEYWORDS), fn)
@@ -236,6 +244,8 @@ class TaskFactory(ABC):
             name = f"{line.name} (in {file})" if taken else line.name
             builder = group._new(line.work, (str, name), line.origin)
             builder._add("frequency", lambda frequency: frequency, line.frequency)
+            for method, argument in line.options.items():
+                getattr(builder, method)(argument)
             if line.zone is not None:
                 builder.timezone(line.zone)
             if line.frequency.untimed is not None:

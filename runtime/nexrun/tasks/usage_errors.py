@@ -21,6 +21,14 @@ _WITH_ARGUMENTS = {
     "quarterly": 'for a day write .quarterly_on(15, "02:00")',
     "yearly": 'for a day write .yearly_on(6, 15, "02:00")',
 }
+_LARAVEL = {
+    "on_one_server": "That is the default on a shared ledger, so leave it out.",
+    "run_in_background": "That is the default, so leave it out.",
+    "days_of_month": 'Write .cron("0 0 1,10,20 * *"), with your days.',
+    "twice_daily_at": 'Write .twice_daily("1:15", "13:15"), with your times.',
+    "exec": "Write .shell().",
+    "then": "Write .after().",
+}
 _SPELLED = (
     *("one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten", "eleven"),
     *("twelve", "thirteen", "fourteen", "fifteen", "sixteen", "seventeen", "eighteen", "nineteen"),
@@ -59,6 +67,8 @@ def checked_definer(define: Any, origin: SourceLocation) -> Callable[[object], N
 
 def nearest_method(name: str, owner: type) -> str:
     """A sentence after a space, or nothing. The nearest spelling may be another frequency."""
+    if hint := _LARAVEL.get(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()):
+        return f" {hint}"
     if found := re.fullmatch(r"every_(\w{1,40})_(second|minute|hour|day)s?", name):
         parts = [int(p) if p.isdecimal() else _NUMBERS.get(p, 0) for p in found[1].split("_")]
         if all(parts):

@@ -35,6 +35,7 @@ class Mail(NamedTuple):
     sender: str
     subject: str
     asked: bool
+    only_failures: bool = False
 
 
 class Shell(NamedTuple):

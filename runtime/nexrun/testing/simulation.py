@@ -15,10 +15,11 @@ from nexrun.client.store import Connections, LedgerStore
 from nexrun.errors import NexrunError
 from nexrun.ledger import queries
 from nexrun.ledger.database import Database, connect
-from nexrun.ledger.models import OUTCOMES, Node
+from nexrun.ledger.models import Node
 from nexrun.ledger.queries import RunRow
 from nexrun.observers.event_hooks import EventForwarder
 from nexrun.operations.ledger_api import pick
+from nexrun.outcomes import OUTCOMES, Outcome
 from nexrun.registry import Registry
 from nexrun.scheduler.io_thread import InlineThread
 from nexrun.scheduler.open_ledger import OpenLedger
@@ -111,7 +112,7 @@ class Simulation:
 
         self._fakes[self._name(task)] = Fake(parse_duration(takes) if takes else 0, error)
 
-    def runs(self, task: str | None = None, outcome: str | None = None) -> list[RecordedRun]:
+    def runs(self, task: str | None = None, outcome: Outcome | None = None) -> list[RecordedRun]:
         """What became of the slots so far, oldest first, skipped and missed ones included."""
         if outcome is not None and outcome not in OUTCOMES:
             raise NexrunError(

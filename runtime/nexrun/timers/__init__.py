@@ -24,14 +24,14 @@ class TimerInfo(TypedDict):
     rounds: int
 
 
-def after(ms: float, fn: Callable[..., object], *args: Any) -> int:
+def after[*Ts](ms: float, fn: Callable[[*Ts], object], *args: *Ts) -> int:
     """Call `fn(*args)` once, in `ms` milliseconds. Returns the timer's id."""
     if not (type(ms) is int and 0 < ms <= _MAX_DELAY_MS and callable(fn)):
         _check(ms, fn)
     return _add(registry.now() + ms * 0.001, fn, args)
 
 
-def tick(ms: float, fn: Callable[..., object], *args: Any) -> int:
+def tick[*Ts](ms: float, fn: Callable[[*Ts], object], *args: *Ts) -> int:
     """Call `fn(timer_id, *args)` every `ms` milliseconds, until the timer is cleared."""
     _check(ms, fn)
     timer = Tick(registry, ms / 1000, fn)

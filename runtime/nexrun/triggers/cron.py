@@ -92,6 +92,13 @@ def expand(field: Field, text: str) -> tuple[int, ...]:
 def _item(field: Field, item: str) -> list[int]:
     if field is DATE and item == "l":
         return [LAST]
+    if field is DATE and (nearest := re.fullmatch(r"(l|\d\d?)w", item)):
+        method = "last_day_of_month()" if nearest[1] == "l" else f"monthly_on({nearest[1]})"
+        roll = '"backward"' if nearest[1] == "l" else '"forward"'
+        raise ValueError(
+            f"{quoted(item.upper())} is not supported; for a weekday near that date, "
+            f"write .{method}.business_days(roll={roll}) in an app"
+        )
     span, slash, step = item.partition("/")
     if slash and not re.fullmatch(r"0{0,8}[1-9][0-9]{0,8}", step):
         raise ValueError(f"the step of the {field.name} must be 1 or more, not {quoted(step)}")

@@ -1,5 +1,6 @@
 """Time zones, as periods with a constant offset from UTC."""
 
+import os
 import re
 from datetime import UTC, datetime, timedelta, timezone, tzinfo
 from functools import cache, lru_cache
@@ -45,6 +46,8 @@ def _named(name: str) -> tzinfo:
     for key in known:
         if key.lower() == name.lower():
             return ZoneInfo(key)
+    if re.fullmatch(r"(?:UTC|GMT|UCT)[+-]?0{1,2}(?::00)?", name):
+        return ZoneInfo("UTC")
     if re.fullmatch(_ABBREVIATION_OR_OFFSET, name):  # the nearest spelling would be hours off
         raise ValueError(
             f"unknown time zone {quoted(name)}. Name a place, such as "
@@ -75,10 +78,18 @@ def machine_zone() -> tzinfo:
     from tzlocal import get_localzone
 
     try:
+        # POSIX's way to write a fixed offset, which counts westwards.
+        fixed = r"(?:[A-Za-z]{3,9}|<[\w+-]{3,9}>)([+-]?)(\d\d?)(?::([0-5]\d))?"
+        if found := re.fullmatch(fixed, os.environ.get("TZ", "")):
+            offset = timedelta(hours=int(found[2]), minutes=int(found[3] or 0))
+            return timezone(offset if found[1] == "-" else -offset)
         return get_localzone()
-    except (KeyError, ValueError) as error:
+    except (KeyError, ValueError, OSError) as error:
+        cause = (
+            f"TZ is {quoted(name)}, which is no place" if (name := os.environ.get("TZ")) else error
+        )
         raise ValueError(
-            f"the machine's time zone cannot be read ({error}); "
+            f"the machine's time zone cannot be read ({cause}); "
             'name one, as in App(timezone="Europe/Berlin") or NEXRUN_TIMEZONE=UTC'
         ) from None
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from flask import request
+from flask import g, request
 from flask.typing import ResponseReturnValue
 from werkzeug.exceptions import BadRequest
 
@@ -49,6 +49,8 @@ class Api:
 
     def tasks(self) -> Json:
         task_page = self._dashboard.task_page(params.task_search())
+        if self._dashboard.health_problem() == "ledger down":  # which alone knows these
+            task_page.counts.update(trouble=None, waiting=None)
         return _paged(task_page, list(map(_task_json, self._operations.yielding(task_page.views))))
 
     def task(self) -> Json:
@@ -80,7 +82,7 @@ class Api:
 
     def run(self, id: int) -> Json:
         start, run = params.number("position", 0, 2**62), self._dashboard.run(id)
-        found = run_as_json(run.row, run.details, run.arguments)
+        found = _for_caller(run_as_json(run.row, run.details, run.arguments))
         output, position = beyond(run.details.output, start)
         steps = [step._asdict() for step in run.steps]
         return found | {"output": output, "position": position, "steps": steps}
@@ -90,16 +92,16 @@ class Api:
 
     def preview(self) -> Json:
         action, target = params.choice("action", ("run", "kill")), params.text("target")
-        return {"text": " ".join(self._dashboard.preview(action, target))}
+        return {"text": " ".join(self._dashboard.preview(action, target, params.text("for")))}
 
     def start(self) -> ResponseReturnValue:
-        body = _json_body("task", "for", "key")
+        body = _text_fields("task", "for", "key")
         name = self._task(body)
         run = self._operations.start(name, body.get("for"), body.get("key"))
         return {"id": run.id, "task": name}, 202
 
     def pause(self) -> Json:
-        body = _json_body("task", "for", "until", "reason")
+        body = _text_fields("task", "for", "until", "reason")
         try:
             seconds = parse_duration(body["for"]) if "for" in body else None
         except ValueError as error:
@@ -108,26 +110,26 @@ class Api:
         return {"message": self._operations.pause(task, seconds, reason, body.get("until"))}
 
     def resume(self) -> Json:
-        task = (body := _json_body("task")).get("task", "")
+        task = (body := _text_fields("task")).get("task", "")
         is_paused = task != EVERY_TASK and self._dashboard.own_pause(task)  # though it may be gone
         return {"message": self._operations.resume(task if is_paused else self._task_or_all(body))}
 
     def kill(self) -> Json:
-        body = _json_body("task", "run")
+        body = _text_fields("task", "run")
         if len(body) != 1 or not (run := body.get("run", "0")).isascii() or not run.isdigit():
             raise BadRequest('give either "task", a name, or "run", an id')
         return {"runs": self._operations.kill(body.get("run") or self._task(body))}
 
     def entries(self) -> Json:
         found, after = self._operations.entries.page(*params.entry_search())
-        entries = list(map(entry_as_json, self._operations.yielding(found)))
+        entries = [_for_caller(entry_as_json(one)) for one in self._operations.yielding(found)]
         return {"entries": entries, "after": after}
 
     def entry(self) -> Json:
         task, key, entries = params.text("task"), params.text("key"), self._operations.entries
         if (found := entries.call(entries.client.get, task, key)) is None:
             raise NotFound(f"{quoted(task)} has no entry {quoted(key)}")
-        return entry_as_json(found)
+        return _for_caller(entry_as_json(found))
 
     def add_entry(self) -> ResponseReturnValue:
         body, entries = _json_object("task", *KEYWORDS), self._operations.entries
@@ -149,6 +151,11 @@ class Api:
         return None if body.get("task") == EVERY_TASK else self._task(body)
 
 
+def _for_caller(found: Json) -> Json:
+    """Exact arguments may hold secrets, so they take the token, and not just a browser's cookie."""
+    return found if g.has_token else {k: v for k, v in found.items() if k not in ("args", "kwargs")}
+
+
 def _json_object(*known: str) -> Json:
     try:
         body = json.loads(request.get_data())
@@ -161,7 +168,7 @@ def _json_object(*known: str) -> Json:
     return body
 
 
-def _json_body(*known: str) -> dict[str, str]:
+def _text_fields(*known: str) -> dict[str, str]:
     """The fields of the body that are not empty, as text."""
     body = _json_object(*known)
     for name, value in body.items():
@@ -181,6 +188,8 @@ def _task_json(view: TaskView) -> Json:
         "cause": view.trouble and view.trouble.as_json(),
         "running": view.running,
         "waiting": view.waiting,
+        "next_entry": iso(view.next_entry, view.task.zone),
+        "queued_steps": view.queued_steps,
         "pause": pause,
         "recent": recent,
     }

@@ -6,7 +6,7 @@ the cookie only reads. To change anything takes the token itself, in a header.
 
 import hmac
 
-from flask import Response, request
+from flask import Response, g, request
 from werkzeug.datastructures import WWWAuthenticate
 from werkzeug.exceptions import Forbidden, Unauthorized
 
@@ -34,7 +34,8 @@ class Authenticator:
             raise Forbidden("requests from other origins change nothing")
         scheme, _, given = request.headers.get("Authorization", "").partition(" ")
         bearer = given.strip() if scheme.lower() == "bearer" else ""
-        if request.endpoint in _PUBLIC or _same(bearer, self.token):
+        g.has_token = _same(bearer, self.token)
+        if request.endpoint in _PUBLIC or g.has_token:
             return
         if _same(bearer, self._metrics_token):
             if request.endpoint != "metrics":

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Iterator
 from datetime import datetime, tzinfo
+from itertools import chain, islice
 from typing import Any
 from urllib.parse import urlencode
 
@@ -20,6 +21,7 @@ from nexrun.triggers.zones import stored_zone, to_datetime
 from nexrun.web import terminal
 
 _CHUNK_LEN = 2000
+_MAX_ARGUMENTS, _MAX_ARGUMENTS_LEN = 200, 20_000
 _KEPT = ("name", "q", "show", "at", "task", "since", "until", "limit", "prefix", "span", "middle")
 
 
@@ -59,11 +61,16 @@ def zoned(instant: float, zone: tzinfo | str) -> str:
 
 
 def arguments(stored: str) -> str:
-    """An entry's, one on each line, without the secrets in URLs."""
+    """An entry's, one on each line, without the secrets in URLs. Of large ones, the start."""
     args, kwargs = json.loads(stored)
-    lines = [json.dumps(value, ensure_ascii=False) for value in args]
-    lines += [f"{name}={json.dumps(value, ensure_ascii=False)}" for name, value in kwargs.items()]
-    return redact("\n".join(lines))
+    named = chain((("", value) for value in args), ((f"{k}=", v) for k, v in kwargs.items()))
+    lines = (name + json.dumps(value, ensure_ascii=False) for name, value in named)
+    text = "\n".join(islice(lines, _MAX_ARGUMENTS))
+    if len(text) <= _MAX_ARGUMENTS_LEN and len(args) + len(kwargs) <= _MAX_ARGUMENTS:
+        return redact(text)
+    # Cut between words, since half a URL might show its password.
+    start = "".join(text[:_MAX_ARGUMENTS_LEN].rsplit(None, 1)[:-1])
+    return f"{redact(start)}\n… {len(stored):,} characters in all; the JSON API has the rest"
 
 
 def first_arguments(stored: str) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 from flask import request
 from jinja2 import Environment, StrictUndefined
 
-from nexrun.errors import Refused
+from nexrun.errors import NotFound, Refused
 from nexrun.ledger.models import ENTRY, EVERY_TASK, MANUAL, STEP
 from nexrun.ledger.run_search import NO_LIMIT, OUTCOME_FILTERS, RunPage
 from nexrun.operations import timeline
@@ -115,7 +115,9 @@ class Pages:
 
     def entry(self) -> str:
         entry, rows = self._dashboard.entry(params.text("task"), params.text("key"))
-        return self._page("entry.html", entry=entry, rows=rows)
+        return self._page(
+            "entry.html", entry=entry, rows=rows, pause=self._dashboard.own_pause(entry.task)
+        )
 
     def error(self, status: int, message: str) -> str:
         if status in (401, 403):  # nothing about the daemon is for this visitor
@@ -125,7 +127,7 @@ class Pages:
     def _history(self, search: RunSearch) -> dict[str, object]:
         try:
             return {"search": search, "history": self._dashboard.runs(search), "refusal": None}
-        except Refused as error:
+        except (Refused, NotFound) as error:
             return {"search": search, "history": RunPage([], None), "refusal": str(error)}
 
     def _pick(self, view: TaskView) -> dict[str, object]:

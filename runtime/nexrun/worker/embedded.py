@@ -20,6 +20,7 @@ from nexrun.protocol.messages import Begin, Embed, Failed, Serving, Stop, ToWork
 from nexrun.protocol.status_page import StatusPage
 from nexrun.registry import Registry
 from nexrun.system.logs import LEVELS, log, parse_level
+from nexrun.system.requirements import check_event_loop, check_system
 from nexrun.system.spawn import exit_text, start_child, watch_exit
 from nexrun.system.state import StateFolder, ambient_folder
 from nexrun.tasks.task import Task
@@ -40,6 +41,8 @@ class ChildScheduler:
         control_fds: Sequence[int] = (),
         on_death: Callable[[str], object] = lambda _: None,
     ) -> None:
+        check_system()
+        check_event_loop()
         child = start_child((sys.executable, "-P", "-m", "nexrun.daemon"), control_fds)
         self._group, self._connection = child.group, Connection(child.channel_fd)
         watch_exit(self._group.pid, self._on_exit)

@@ -39,7 +39,7 @@ class SharedEnvironment:
     def current(self) -> Environment:
         cwd, umask = shared_cwd_and_umask()
         path = [entry for entry in sys.path if isinstance(entry, str)]
-        return Environment(dict(self._variables), cwd or None, umask, path)
+        return Environment(dict(self._variables), cwd or None, umask, path, sys.executable)
 
 
 def _raw_variables() -> Snapshot:

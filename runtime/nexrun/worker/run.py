@@ -4,11 +4,12 @@ from collections.abc import Callable
 from contextvars import ContextVar, copy_context
 from datetime import datetime, tzinfo
 from math import inf
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, cast
 
 import gevent
 
 from nexrun import aio
+from nexrun.outcomes import Outcome
 from nexrun.output import RunOutput
 from nexrun.timers.clock import Clock
 from nexrun.triggers.durations import Duration, parse_duration
@@ -124,9 +125,9 @@ class Run:
         return to_datetime(round(instant), context.zone)
 
     @property
-    def outcome(self) -> str:
+    def outcome(self) -> Outcome:
         """It is "running" until the last hooks."""
-        return self._context.outcome
+        return cast(Outcome, self._context.outcome)
 
     @property
     def reason(self) -> str | None:

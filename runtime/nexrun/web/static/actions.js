@@ -7,7 +7,7 @@ const ACTIONS = {
   pause: {
     verb: "Pause",
     pending: "Pausing…",
-    consequence: "Its slots are skipped meanwhile, and entries and queued steps wait. Runs that are under way go on.",
+    consequence: "Slots are skipped meanwhile, and entries and queued steps wait. Runs that are under way go on.",
   },
   resume: { verb: "Resume", pending: "Resuming…" },
   "entries/cancel": {
@@ -18,7 +18,9 @@ const ACTIONS = {
 };
 const DOUBLE_TAP_MS = 450;
 const NO_ANSWER = "The daemon did not answer, so this may or may not have been done.";
+const sentence = (text) => text[0].toUpperCase() + text.slice(1);
 let toastTimer;
+let inDialog;
 
 function toast(text, bad = false) {
   Object.assign($("#toast"), { textContent: text, className: bad ? "bad" : "" });
@@ -49,12 +51,12 @@ async function press(button) {
 }
 
 function openDialog(asked) {
-  const { action, body, question, slot } = asked;
+  const { action, body, question, slot } = (inDialog = asked);
   const { verb, consequence } = ACTIONS[action];
   const form = $("#confirm form");
   form.reset();
   $("#question").textContent = question || `${verb} ${body.task === "*" ? "every task" : body.task}?`;
-  $("#consequence").textContent = consequence ?? "";
+  $("#consequence").textContent = consequence ?? (action === "resume" ? "" : "Checking what this will do…");
   $("#refusal").textContent = "";
   $("#slot").textContent = asked.slotText;
   $("#zone").textContent = asked.zone;
@@ -73,11 +75,16 @@ function showFields(wanted) {
   for (const [part, shown] of Object.entries(wanted)) $(`[data-part=${part}]`).disabled = !shown;
 }
 
-async function preview({ action, body }) {
+// Again and again while the dialog is open, since runs come and go.
+async function preview(asked) {
+  if (asked !== inDialog || !$("#confirm").open) return;
   const url = new URL("api/preview", base);
-  url.search = new URLSearchParams({ action, target: body.run ?? body.task });
+  const slot = $("#confirm [name=for]").checked && asked.slot;
+  url.search = new URLSearchParams({ action: asked.action, target: asked.body.run ?? asked.body.task, for: slot || "" });
   const answer = await fetch(url).then((response) => response.json()).catch(() => ({}));
-  $("#consequence").textContent = answer.text || "What this will do cannot be told just now.";
+  const text = answer.text || sentence(answer.error ?? "what this will do cannot be told just now");
+  if (asked === inDialog && !$("#confirm .primary").ariaBusy) $("#consequence").textContent = text;
+  setTimeout(preview, 700, asked);
 }
 
 // The dialog stays open until the daemon has answered, so a mistake can be corrected in it.
@@ -104,11 +111,12 @@ async function perform(action, body) {
     if (response.status === 401) delete localStorage[TOKEN];
     answer = await response.json();
     if (response.status === 401) return "Nothing was done: the token has changed.";
-    if (!response.ok) return answer.error[0].toUpperCase() + answer.error.slice(1);
+    if (!response.ok) return sentence(answer.error);
   } catch {
     return NO_ANSWER;
   }
   if (action === "run") return location.assign(new URL(`runs/${answer.id}`, base));
+  if (answer.cancelled && $("#arguments")) return location.assign(new URL("entries", base)); // its page is gone
   await refresh();
   toast(answer.message ?? (answer.runs ? killed(answer.runs) : cancelled(answer)));
 }

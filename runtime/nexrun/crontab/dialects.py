@@ -1,0 +1,110 @@
+"""Lines that other crons read otherwise, or that cannot mean what Debian's cron makes of them.
+
+Each check raises with the cause and what to write. Without them, such a line would load, and then
+run at the wrong times or fail each time.
+"""
+
+import re
+import shutil
+import unicodedata
+
+from nexrun.text import quoted
+
+_DAY = "(?:sun|mon|tue|wed|thu|fri|sat)"
+_NUMERIC_FIELD = r"[\d*?][\d*?,/#~L-]*"
+_FIELD = re.compile(rf"{_NUMERIC_FIELD}|{_DAY}(?:[,/#-](?:{_DAY}|\d))*L?", re.I)
+_LINE_IN_A_VALUE = re.compile(rf"\S+\s+(?:@[a-z]+|(?:{_NUMERIC_FIELD}\s+){{4}}\S+)\s+\S")
+_QUOTED_OR_COMMENT = re.compile(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*"|(?<!\S)#.*""")
+_INVISIBLE = re.compile(r"[^\S \t]|[\u200b\u2060\ufeff]")
+_FORMAT_BEGUN = re.compile(r"""\bdate\b[^|;&)`]{0,200}?\s\+[^|;&)`]{0,200}$|printf\s+\S{0,200}$""")
+_URL_BEGUN = re.compile(r"://\S{0,2000}$")
+
+
+def check_schedule(schedule: str, rest: str, path: str) -> None:
+    """`rest` is what follows five fields or an alias, and `path` the line's PATH."""
+    if schedule.startswith("@"):
+        _check_alias(schedule.lower(), rest)
+        return
+    fields, words = schedule.split(), rest.split(None, 2)
+    while len(fields) < 7 and words and _FIELD.fullmatch(words[0]):
+        if words[0].isalpha() and shutil.which(words[0], path=path):
+            break
+        fields.append(words.pop(0))
+    if len(fields) > 5:
+        raise ValueError(f"the line has {len(fields)} time fields, not 5; {_equivalent(fields)}")
+    for place, field in enumerate(fields):
+        # In a day field, a lone "?" is "*", as for supercronic.
+        if re.fullmatch(r"\d*~.*|\?.+", field) or (field == "?" and place not in (2, 4)):
+            raise ValueError(
+                f"{quoted(field)} asks for a random time, which would move at each reload; "
+                "write a fixed one, and RANDOM_DELAY=MINUTES above it to spread the runs"
+            )
+    for field, unit, size in zip(fields, ("minute", "hour"), (60, 24), strict=False):
+        if (step := re.fullmatch(r"\*/(\d{1,9})", field, re.ASCII)) and int(step[1]) > size:
+            raise ValueError(
+                f"{quoted(field)} only matches {unit} 0, since a step starts again after {size} "
+                f'{unit}s; write 0, or in an app .every("{step[1]}{unit[0]}")'
+            )
+
+
+def check_command(command: str, stdin: str) -> None:
+    """`stdin` is what followed a bare %."""
+    unquoted = _QUOTED_OR_COMMENT.sub("", command)
+    if found := _INVISIBLE.search(unquoted):
+        name = unicodedata.name(found[0], "control character").lower()
+        raise ValueError(
+            f"the command has a {name} (U+{ord(found[0]):04X}), at which a shell does not split "
+            "words; type a plain space, or put quotes around it"
+        )
+    is_open = any(mark in unquoted for mark in "'\"") or unquoted.count("`") % 2
+    if stdin and (
+        is_open
+        or unquoted.count("(") > unquoted.count(")")
+        or unquoted.count("${") > unquoted.count("}")
+        or (_FORMAT_BEGUN.search(unquoted) and re.match(r"[-_^:.\d]*[A-Za-z]", stdin))
+        or (_URL_BEGUN.search(unquoted) and re.match(r"[\dA-Fa-f]{2}", stdin))
+    ):
+        raise ValueError(
+            "a bare % ends the command, here in the middle; write each % as \\% "
+            "(BusyBox and supercronic do not need that)"
+        )
+
+
+def check_variable(name: str, value: str) -> None:
+    if _LINE_IN_A_VALUE.match(value):
+        raise ValueError(
+            f"the whole line would only set {quoted(name)}; put the schedule and its command on "
+            "the next line or, if this is all one value, put quotes around it"
+        )
+
+
+def _check_alias(alias: str, rest: str) -> None:
+    if alias == "@every":
+        span = found[0] if (found := re.match(r"[\dhms.]{2,20}(?!\S)", rest)) else "5m"
+    elif found := re.fullmatch(r"@(\d{1,9})|@every_second", alias):
+        span = f"{found[1] or 1}s"
+    else:
+        return
+    count, unit = span[:-1], span[-1]
+    size, line = {"m": (60, "*/{} * * * *"), "h": (24, "0 */{} * * *")}.get(unit, (0, ""))
+    fits = size and count.isdecimal() and int(count) and size % int(count) == 0
+    five = f"write {line.format(count)}, or " * bool(fits)
+    raise ValueError(
+        f'a crontab has no intervals such as {alias}; {five}use .every("{span}") in an app'
+    )
+
+
+def _equivalent(fields: list[str]) -> str:
+    """supercronic's sixth field is a year. With seven, or in Quartz and Spring, seconds lead."""
+    second, five = fields[0], " ".join(fields[1:6])
+    if second.isdecimal():
+        by_seconds = f"write {five}"
+    else:
+        step = second.partition("/")[2] or (1 if second == "*" else "N")
+        by_seconds = f'use .every("{step}s") in an app'
+    if len(fields) == 7:
+        return f"it has seconds first and a year last, so {by_seconds}"
+    return (
+        f"if the last is a year, write {' '.join(fields[:5])}; "
+        f"if the first is seconds, {by_seconds}"
+    )
