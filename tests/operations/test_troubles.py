@@ -25,7 +25,7 @@ def test_a_failing_task_keeps_its_error_and_times_through_pruning_and_downtime(t
     with rig.ledger() as ledger:
         (key,) = queries.keys_of(ledger.db, "task")
         retention.summarize(ledger.db, retention.expired(ledger.db, key, ledger.now))
-    rig.advance(600)
+    rig.advance(600.4)
     rig.serve()
     trouble, rows = explain(rig), {row.id: row for row in rig.rows("task")}
     assert len(rows) < 400 and rows[max(rows)].outcome != "failed"

@@ -335,9 +335,7 @@ class Dashboard:
         causes = self.read(lambda ledger: troubles.explain(ledger, troubled)) if troubled else {}
         waits = not statuses.waiting.keys().isdisjoint(names)
         reasons = self.read(lambda ledger: overview.wait_reasons(ledger.db)) if waits else {}
-        pending = (
-            self._read_or({}, lambda r: _pending(r, tasks)) if any(map(_has_pending, tasks)) else {}
-        )
+        pending = {} if self._scheduler.writer.error else self.read(lambda r: _pending(r, tasks))
         last = {
             row.task: row
             for its_rows in recent.values()
@@ -355,7 +353,8 @@ class Dashboard:
                 statuses.running.get(name, 0),
                 statuses.waiting.get(name, 0),
                 reasons.get(name),
-                *pending.get(name, (None, 0)),
+                (its_pending := pending.get(name, (None, 0)))[0],
+                its_pending[1],
                 its_rows := recent.get(name, []),
                 Outlook(
                     OnDemand() if row["state"] == "disabled" else task.trigger.effective,
@@ -367,17 +366,15 @@ class Dashboard:
         ]
 
 
-def _has_pending(task: TaskSpec) -> bool:
-    return isinstance(task.trigger, OnDemand | Follows)
-
-
 def _pending(ledger: LedgerAPI, tasks: list[TaskSpec]) -> dict[str, tuple[float | None, int]]:
     """What has no run yet: when each task's first entry is due, and how many steps are queued."""
-    db, found = ledger.db, {}
-    for name, trigger in [(task.name, task.trigger) for task in tasks if _has_pending(task)]:
-        due = entries.first_due(db, name) if isinstance(trigger, OnDemand) else None
-        found[name] = due, steps.count_queued(db, name) if isinstance(trigger, Follows) else 0
-    return found
+    return {
+        task.name: (
+            entries.first_due(ledger.db, task.name) if isinstance(task.trigger, OnDemand) else None,
+            steps.count_queued(ledger.db, task.name) if isinstance(task.trigger, Follows) else 0,
+        )
+        for task in tasks
+    }
 
 
 def _matches(task: TaskSpec, words: list[str]) -> bool:
