@@ -17,6 +17,7 @@ from tests.receivers import Smtp, titles
 SECRET = "opensesame"  # short and plain, so that no pattern for tokens would hide it
 
 
+@pytest.mark.slow
 def test_a_hundred_failures_and_a_success_send_two_alerts_across_a_restart(site, listen):
     web, smtp = listen(), listen(Smtp)
     site.env["NEXRUN_HOST"] = "web-1"
@@ -53,6 +54,7 @@ def test_a_hundred_failures_and_a_success_send_two_alerts_across_a_restart(site,
     ]
 
 
+@pytest.mark.slow
 def test_an_overdue_task_alerts_once_and_a_refused_alert_is_tried_again(site, listen):
     web = listen(statuses=[503])
     site.write(
@@ -186,6 +188,7 @@ def test_event_hooks_get_events_in_order_whatever_other_hooks_do(site):
     assert "broken hook" in daemon.wait_for_log("failed", 6, level="error")["exception"]
 
 
+@pytest.mark.slow
 def test_dead_and_stalled_receivers_hold_up_nothing_and_no_secret_is_logged(site, listen):
     web, refusing = listen(), listen(statuses=[403] * 1000)
     with socket.socket() as dead, socket.create_server(("127.0.0.1", 0), backlog=500) as stalled:

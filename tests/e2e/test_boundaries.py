@@ -119,6 +119,7 @@ def tasks(s):
     audit(site.history("fast"), site.notes("fast"), 100)
 
 
+@pytest.mark.slow
 def test_an_embedded_app_is_never_killed_for_a_hold(site, embed):
     site.write("""
         @app.schedule
@@ -161,6 +162,7 @@ def test_a_worker_of_another_version_is_refused(site, tmp_path):
     site.more_notes()
 
 
+@pytest.mark.slow
 def test_the_app_can_set_the_ledger_as_it_loads(site, postgres_url):
     (site.folder / ".env").write_text(f"NEXRUN_LEDGER={postgres_url}\n")
     source = 'app.schedule(lambda s: s.call(int).name("job").at_start())'
@@ -184,6 +186,7 @@ def test_the_app_can_set_the_ledger_as_it_loads(site, postgres_url):
         ("app.on_start(lambda: os.environ.update(NEXRUN_LEDGER='x'))", "set in on_start"),
     ],
 )
+@pytest.mark.slow
 def test_a_setting_that_comes_too_late_is_an_error(site, source, cause):
     site.write(source)
     assert cause in site.refuses("serve")

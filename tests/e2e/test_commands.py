@@ -110,6 +110,7 @@ def test_list_needs_no_daemon_and_shows_live_state_with_one(site):
     assert site.json("status", code=1)["troubles"]["fail\x1b[0m"] == "failing"
 
 
+@pytest.mark.slow
 def test_run_by_hand_with_and_without_a_daemon(site):
     alone = site.run("schedule:run", "nightly", "--for", "2027-03-01 02:00")
     assert (
@@ -124,6 +125,7 @@ def test_run_by_hand_with_and_without_a_daemon(site):
     assert "the slot to run it for" in site.refuses("schedule:run", "nightly", "--for", "someday")
 
 
+@pytest.mark.slow
 def test_a_manual_run_streams_takes_the_lock_and_can_be_followed(site):
     by_hand = site.popen("schedule:run", "wait", stdout=subprocess.PIPE)
     assert by_hand.stdout.readline() == b"first\n"
@@ -136,6 +138,7 @@ def test_a_manual_run_streams_takes_the_lock_and_can_be_followed(site):
         assert (process.communicate(timeout=40)[0], process.returncode) == (b"second\n", 0)
 
 
+@pytest.mark.slow
 def test_a_pause_has_a_reason_survives_a_restart_and_ends(site):
     daemon = site.serve()
     assert (
@@ -234,6 +237,7 @@ def test_what_root_makes_belongs_to_the_services_user(site):
     assert [path.name for path in made if path.stat().st_uid != 65534] == [] and len(made) > 4
 
 
+@pytest.mark.slow
 def test_the_app_is_found_as_a_file_or_a_module_and_the_state_agrees(site, tmp_path):
     (site.folder / "pack").mkdir()
     (site.folder / "pack/two.py").write_text("from nexrun import App\none, other = App(), App()")

@@ -107,6 +107,7 @@ def test_reboot_lines_run_once_for_each_boot_and_a_reload_reads_edits(site):
     assert [row["outcome"] for row in site.history("true")] == ["succeeded"] * 2
 
 
+@pytest.mark.slow
 def test_what_a_line_leaves_running_outlasts_a_reload_and_ends_at_a_stop(site):
     daemon = site.serve("--crontab", crontab(site, 'MAILTO=""\n@reboot sleep 600 & echo $!\n'))
     [pid] = printed(daemon, "sleep 600 & echo $!")
@@ -197,6 +198,7 @@ def test_root_runs_each_line_of_a_folder_as_its_user(site):
     assert printed(daemon, "id -u") == ["0"]
 
 
+@pytest.mark.slow
 def test_an_unknown_user_stops_everything_but_the_listing(site):
     path = crontab(site, f"@reboot {ME.pw_name} touch $OUTBOX/ran\n@daily no-such-user true\n")
     for command in (["serve"], ["check"], ["schedule:run", "true"]):

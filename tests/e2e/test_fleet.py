@@ -73,6 +73,7 @@ def test_hosts_that_start_together_share_the_slots(host):
     assert {row["host"] for row in stop_and_audit(*hosts)} == {"a", "b", "c"}
 
 
+@pytest.mark.slow
 def test_locks_pauses_and_kills_reach_across_hosts(host):
     a = host("a", HOLDING.replace("()\n", '().lock("db")\n'))
     a.wait_for_notes(file="entered")
@@ -195,6 +196,7 @@ def test_apps_and_environments_that_share_a_database_stay_apart(host):
         assert {row["host"] for row in site.history("shared")} == {name}
 
 
+@pytest.mark.slow
 def test_hosts_that_disagree_are_named(host):
     a = host("a", '\nschedule.call(int).name("report").daily_at("02:00")' + TICKING)
     host("b", '\nschedule.call(int).name("report").daily_at("03:00")')
@@ -204,6 +206,7 @@ def test_hosts_that_disagree_are_named(host):
     assert "report has a schedule that is not in force on a" in a.run("status").stdout
 
 
+@pytest.mark.slow
 def test_a_publication_of_all_tables_has_no_effect(host, postgres, postgres_url):
     postgres.sql("CREATE PUBLICATION p FOR ALL TABLES", postgres_url.rpartition("/")[2])
     site = host("a", TICKING + '\nschedule.call(int, "x").every("1s").retry(1, 0.3).lock("l")')
@@ -212,6 +215,7 @@ def test_a_publication_of_all_tables_has_no_effect(host, postgres, postgres_url)
     stop_and_audit(site)
 
 
+@pytest.mark.slow
 def test_a_wrong_password_stops_the_start_and_is_not_shown(host, postgres_url):
     site = host("a", TICKING, postgres_url.replace(PASSWORD, "wr0ng%40word"), serve=False)
     for command in ("serve", "schedule:history"):

@@ -84,6 +84,7 @@ def tasks(s):
 
 
 @pytest.mark.parametrize(("value", "outcome"), [("1", "succeeded"), ("x", "failed")])
+@pytest.mark.slow
 def test_a_hook_that_crashes_the_worker_changes_no_outcome(site, value, outcome):
     site.setup = "from nexrun.scheduler import admission; admission.FIRST_BACKOFF_SECONDS = 600"
     site.write(f"""
@@ -149,6 +150,7 @@ QUICK = ("kills its group", "closes every file", "limits file sizes")
     "harm",
     [h if h in QUICK else pytest.param(h, marks=pytest.mark.slow) for h in FATAL | SURVIVABLE],
 )
+@pytest.mark.slow
 def test_the_schedule_goes_on_after_a_job_that(site, harm):
     site.env["KEPT"] = "kept"
     site.write(f"""{NOTE_SLOT}
@@ -180,6 +182,7 @@ def tasks(s):
     assert cut <= (harm in FATAL)  # the death may come a moment later, in another run
 
 
+@pytest.mark.slow
 def test_a_jobs_folder_and_umask_are_its_own(site):
     site.write("""
         import asyncio
@@ -226,6 +229,7 @@ def test_a_jobs_folder_and_umask_are_its_own(site):
         daemon.wait_for_log("/etc", task="async_moves")
 
 
+@pytest.mark.slow
 def test_loading_and_hooks_set_the_variables_of_child_processes_and_jobs_do_not(site):
     source = """
         os.environ["LOADED"] = os.environ.get("LOADED", "") + "hunter2"

@@ -14,6 +14,7 @@ from tests.web.served import Served
 SHORT_LONG_HOLD = "from nexrun.scheduler import dispatcher; dispatcher.LONG_HOLD_SECONDS = 1.5"
 
 
+@pytest.mark.slow
 def test_shell_and_isolated_runs_start_and_meet_their_deadlines(site):
     site.write("""
         @app.schedule
@@ -36,6 +37,7 @@ def test_shell_and_isolated_runs_start_and_meet_their_deadlines(site):
     assert daemon.finished("hold_the_gil")["outcome"] == "succeeded"
 
 
+@pytest.mark.slow
 def test_operators_are_told_who_holds_it_and_can_kill_that_run(site, listen):
     alerts = listen()
     site.write(
@@ -87,6 +89,7 @@ def test_shell_runs_that_wait_for_their_last_hooks_keep_no_place(site):
     site.wait_for_notes(len(ran))
 
 
+@pytest.mark.slow
 def test_killing_a_run_that_is_stuck_in_c_ends_its_worker(site):
     site.setup = (
         f"{SHORT_LONG_HOLD}\nimport nexrun.daemon.supervisor as s; s.PAST_DEADLINE_SECONDS = 1"
@@ -111,6 +114,7 @@ def test_killing_a_run_that_is_stuck_in_c_ends_its_worker(site):
     site.wait_for_notes(2)
 
 
+@pytest.mark.slow
 def test_a_hold_is_not_charged_to_other_runs(site):
     site.write("""
         def job():
@@ -135,6 +139,7 @@ def test_a_hold_is_not_charged_to_other_runs(site):
     assert sorted(site.notes()) == ["job", "line"]
 
 
+@pytest.mark.slow
 def test_another_runs_clean_up_is_not_blamed_for_a_hold(site):
     site.setup = "from nexrun.daemon import supervisor; supervisor.PAST_DEADLINE_SECONDS = 2.5"
     site.write("""
@@ -156,6 +161,7 @@ def test_another_runs_clean_up_is_not_blamed_for_a_hold(site):
     assert site.notes() == ["tidied"] and not daemon.log("the worker is killed")
 
 
+@pytest.mark.slow
 def test_after_a_long_hold_a_new_worker_takes_the_slots_and_the_holder_finishes(site, listen):
     alerts, site.setup = listen(), SHORT_LONG_HOLD
     site.write(

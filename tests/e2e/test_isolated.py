@@ -15,6 +15,7 @@ BOTH = pytest.mark.parametrize("preload", [False, True])
 
 
 @BOTH
+@pytest.mark.slow
 def test_it_is_plain_python(site, preload):
     site.write(f"""
         import argparse, asyncio, atexit, gevent.monkey, multiprocessing, signal, threading
@@ -74,6 +75,7 @@ def test_an_app_that_patches_itself_keeps_cooperative_isolated_runs(site, preloa
 
 
 @BOTH
+@pytest.mark.slow
 def test_the_process_has_loaded_before_its_slot_and_serves_one_run(site, preload):
     site.write(f"""
         print("imported")
@@ -94,6 +96,7 @@ def test_the_process_has_loaded_before_its_slot_and_serves_one_run(site, preload
 
 
 @BOTH
+@pytest.mark.slow
 def test_a_failure_counts_even_if_the_job_is_careless_with_the_channel(site, preload):
     site.write(f"""
         import logging, threading
@@ -133,6 +136,7 @@ def test_an_embedded_apps_isolated_runs_are_wrapped_too(site):
     assert site.notes() == ["job"]
 
 
+@pytest.mark.slow
 def test_a_slot_that_is_skipped_leaves_its_process_to_a_later_one(site):
     site.write("""
         note(os.getpid(), "loads")
@@ -173,6 +177,7 @@ def test_loading_has_a_limit_of_its_own_and_is_outside_the_deadline(site):
     assert "the app did not load within 6s" in site.run("schedule:run", "job", code=1).stderr
 
 
+@pytest.mark.slow
 def test_a_preloaded_run_has_the_code_of_the_last_reload_and_outlives_its_parent(site):
     source = """
         def job():

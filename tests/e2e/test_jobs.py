@@ -165,6 +165,7 @@ def test_only_greenlets_started_through_the_run_end_with_it(site):
     assert site.wait_for_notes(3) == ["own ended", "shared went on", "shared ended"]
 
 
+@pytest.mark.slow
 def test_a_log_pipe_that_nobody_reads_stops_nothing(site):
     site.write("""
         def shout():
@@ -182,6 +183,7 @@ def test_a_log_pipe_that_nobody_reads_stops_nothing(site):
     os.close(pipe), os.close(unread)
 
 
+@pytest.mark.slow
 def test_common_clients_work_inside_jobs(site, tmp_path):
     need(shutil.which("redis-server"), "redis-server")
     authority, context = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
@@ -267,6 +269,7 @@ def test_no_run_inherits_anything_from_the_greenlet_of_the_one_before(site):
 
 
 @pytest.mark.parametrize("where", ["", ".isolated()"], ids=["in the worker", "isolated"])
+@pytest.mark.slow
 def test_around_run_wraps_each_attempt_where_it_runs(site, where):
     site.write(f"""
         import asyncio, contextvars

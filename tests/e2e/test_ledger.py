@@ -62,6 +62,7 @@ def test_kill_9_at_random_moments_doubles_and_loses_no_slot(site):
 
 
 @pytest.mark.parametrize("fault", [locked, full])
+@pytest.mark.slow
 def test_tasks_go_on_while_the_ledger_cannot_be_written(site, fault):
     site.write(FAST + "app.on_start(lambda: tick(20, lambda: note('', 'ticks')))")
     daemon = site.serve()
@@ -105,6 +106,7 @@ int fdatasync(int fd) { return slowly(SYS_fdatasync, fd); }
 """
 
 
+@pytest.mark.slow
 def test_a_disk_that_hangs_counts_as_a_ledger_that_cannot_be_written(site, tmp_path):
     need(shutil.which("gcc"), "gcc")
     site.env["LD_PRELOAD"] = library = str(tmp_path / "slow.so")
@@ -123,6 +125,7 @@ def test_a_disk_that_hangs_counts_as_a_ledger_that_cannot_be_written(site, tmp_p
     assert audit(site.history(), notes := site.notes("fast"), 100)["succeeded"] == len(notes)
 
 
+@pytest.mark.slow
 def test_a_pause_holds_when_the_daemon_starts_on_a_locked_ledger(site):
     site.write(FAST)
     site.run("schedule:pause", "fast")

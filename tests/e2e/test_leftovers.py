@@ -93,6 +93,7 @@ def test_clearing_a_traceback_does_not_close_a_generator_that_is_in_it(site):
     assert (done["attempt"], done["reason"]) == (3, "ZeroDivisionError: division by zero")
 
 
+@pytest.mark.slow
 def test_processes_of_a_cut_attempt_are_killed_and_no_others(site):
     site.write("""
         import asyncio, multiprocessing, signal, subprocess

@@ -39,6 +39,7 @@ def test_check_of_a_crontab_notes_the_app(site):
     assert done.stderr.count("--app app.py") == 1
 
 
+@pytest.mark.slow
 def test_code_that_the_daemon_has_not_loaded(site):
     source = """
         @app.command("wait", in_daemon=True)

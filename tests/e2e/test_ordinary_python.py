@@ -41,6 +41,7 @@ def test_multiprocessing_works_and_lets_other_runs_go_on(site):
 
 
 @pytest.mark.parametrize("where", ["", ".isolated()"])
+@pytest.mark.slow
 def test_a_child_that_is_terminated_as_it_starts_takes_the_signal_for_itself(site, where):
     site.write(f"""
         import signal
@@ -94,6 +95,7 @@ def test_work_in_a_shared_executor_belongs_to_the_run_that_submitted_it(site):
 
 
 @pytest.mark.parametrize("kind", ["def", "async def"])
+@pytest.mark.slow
 def test_redirections_of_stdout_that_overlap_stay_apart(site, kind):
     pause = "await asyncio.sleep(0.01)" if kind == "async def" else "time.sleep(0.01)"
     site.write(f"""
@@ -121,6 +123,7 @@ def test_redirections_of_stdout_that_overlap_stay_apart(site, kind):
 
 
 @pytest.mark.parametrize("where", ["", ".isolated()"])
+@pytest.mark.slow
 def test_the_apps_log_handlers_miss_nothing_and_the_console_has_it_once(site, where):
     site.write(f"""
         import logging.config

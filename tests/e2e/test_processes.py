@@ -6,6 +6,7 @@ import pytest
 from tests.harness import is_gone, wait_for
 
 
+@pytest.mark.slow
 def test_shell_runs_report_exit_codes_signals_and_output(site):
     site.write(r"""
         env = {"WORD": "hi"}
@@ -40,6 +41,7 @@ def test_shell_runs_report_exit_codes_signals_and_output(site):
     assert daemon.log("HI", task="ok")
 
 
+@pytest.mark.slow
 def test_isolated_runs_get_a_process_and_the_whole_of_current_run(site):
     (site.folder / "extra.py").write_text("def late(word): print(word)\n")
     site.write("""

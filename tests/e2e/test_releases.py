@@ -29,6 +29,7 @@ def nexrun(deploy, *args):
 
 
 @pytest.mark.parametrize("how", ["cd", pytest.param("--app", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_three_releases_by_reload_and_by_restart(deploy, serve, how):
     options = {"before": ("--app", deploy.current / "app.py")} if how == "--app" else {}
     deploy.release(1)

@@ -2,6 +2,8 @@ import signal
 import subprocess
 from datetime import datetime
 
+import pytest
+
 from tests.harness import is_gone, wait_for
 
 APP = """
@@ -53,6 +55,7 @@ def test_reloads_double_miss_and_cut_nothing(site):
     assert versions == sorted(versions)
 
 
+@pytest.mark.slow
 def test_broken_code_changes_nothing(site):
     site.write(APP.format(version=0))
     daemon = site.serve()
@@ -66,6 +69,7 @@ def test_broken_code_changes_nothing(site):
         assert site.json("status")["worker_pid"] == daemon.worker
 
 
+@pytest.mark.slow
 def test_an_old_workers_run_can_be_killed_and_vanished_tasks_are_reported(site):
     site.write(APP.format(version=0))
     site.serve()
@@ -88,6 +92,7 @@ def test_sighup_and_watch_reload(site):
     assert site.wait_for_notes(3) == ["1", "1", "2"]
 
 
+@pytest.mark.slow
 def test_a_reload_ends_old_timer_chains_and_lets_commands_finish(site):
     source = """
         def poll():
@@ -122,6 +127,7 @@ def test_a_reload_ends_old_timer_chains_and_lets_commands_finish(site):
     assert site.notes("callback") == ["finally"]
 
 
+@pytest.mark.slow
 def test_a_limit_on_copies_holds_across_reloads(site):
     site.write("""
         def long():
@@ -137,6 +143,7 @@ def test_a_limit_on_copies_holds_across_reloads(site):
     assert site.notes() == ["began"]
 
 
+@pytest.mark.slow
 def test_a_shell_run_ends_with_the_hooks_that_it_began_with(site):
     source = """
         line = "echo >>began; until [ -e go ]; do sleep 0.05; done"
@@ -173,6 +180,7 @@ def test_a_stop_does_not_keep_the_old_worker_waiting_for_the_new_ones_on_start(s
     assert daemon.process.wait(40) == 0
 
 
+@pytest.mark.slow
 def test_a_reload_names_the_tasks_that_were_added_at_run_time_and_are_gone(site):
     site.write("""
         add = lambda name: app.schedule(lambda s: s.call(note, "").name(name).every(0.05))

@@ -54,6 +54,7 @@ def on_a_machine(site, setup="", **variables):
     ],
     ids=lambda value: value[:20] if isinstance(value, str) else "",
 )
+@pytest.mark.slow
 def test_check_and_serve_refuse_alike(site, setup, variables, words):
     on_a_machine(site, setup, **variables)
     assert words in site.refuses("check") and words in site.refuses("serve")
@@ -72,6 +73,7 @@ def test_a_fixed_offset_in_tz_is_read_as_posix_means_it(site, zone, offset):
     assert site.json("schedule:list")[0]["next"][0].endswith(f"T12:00:00{offset}")
 
 
+@pytest.mark.slow
 def test_only_serve_needs_linux(site):
     site.write(APP)
     site.serve().stop()  # as a container does, which shares the folder

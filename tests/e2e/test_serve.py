@@ -34,6 +34,7 @@ def test_the_reference_app_does_its_work(site):
     assert daemon.stop() == 0
 
 
+@pytest.mark.slow
 def test_runs_start_on_their_slots_in_the_worker_and_never_early(site):
     site.write("""
         loaded = time.monotonic()
@@ -57,6 +58,7 @@ def test_runs_start_on_their_slots_in_the_worker_and_never_early(site):
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.slow
 def test_a_stop_waits_for_runs(site, number):
     site.write(WAITING)
     daemon = site.serve()
@@ -129,6 +131,7 @@ def test_a_stop_starts_no_run_and_leaves_a_distant_retry_to_the_next_daemon(site
     assert site.history()[0]["reason"] == reason and site.notes()[2:] == ["hook"]
 
 
+@pytest.mark.slow
 def test_a_daemon_whose_state_folder_is_removed_stops(site):
     site.write("")
     daemon = site.serve()
@@ -182,6 +185,7 @@ def test_mistakes_at_start_give_one_clear_message(site):
 
 
 @pytest.mark.parametrize("source", ["helper()", "app.on_start(helper)"])
+@pytest.mark.slow
 def test_an_exception_in_the_app_shows_only_the_users_frames(site, source):
     site.write(f"def helper():\n    return 1 / 0\n{source}")
     message = site.run("serve", code=1).stderr
@@ -246,6 +250,7 @@ def test_logs_are_readable_on_a_terminal_and_stay_text(site):
     os.close(screen), os.close(terminal)
 
 
+@pytest.mark.slow
 def test_an_app_can_be_embedded_in_a_patched_program(site):
     site.write("""
         app.on_stop(lambda: note("stopped"))

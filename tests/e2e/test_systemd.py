@@ -168,6 +168,7 @@ def test_the_shipped_unit_starts_reloads_feeds_the_watchdog_and_stops(machine, s
     assert machine.show("Result") == "success" and site.notes()[-2:] == ["ended", "stopped"]
 
 
+@pytest.mark.slow
 def test_a_generated_unit_serves_an_awkward_path_under_home(machine, site, tmp_path):
     (site.folder / ".venv").symlink_to(sys.prefix)
     site.write(APP)
@@ -188,6 +189,7 @@ def test_a_generated_unit_serves_an_awkward_path_under_home(machine, site, tmp_p
     assert machine.show("Result") == "success"
 
 
+@pytest.mark.slow
 def test_a_crontabs_unit_has_no_sandbox(machine, site):
     (path := site.folder / "my crontab").write_text(
         f'MAILTO=""\n@reboot root test -w /etc && pwd > {site.folder}/notes\n'

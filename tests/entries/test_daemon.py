@@ -99,6 +99,7 @@ def test_jobs_store_entries_through_the_daemon_from_on_start_on(site):
     ]
 
 
+@pytest.mark.slow
 def test_an_entry_of_an_unknown_task_is_reported_and_runs_after_a_reload(site, listen):
     receiver = listen()
     source = f"{ECHO}\napp.schedule(lambda s: s.call(echo).name('{{}}').on_demand())"
@@ -114,6 +115,7 @@ def test_an_entry_of_an_unknown_task_is_reported_and_runs_after_a_reload(site, l
     assert site.wait_for_notes() == ["('k', (), {})"] and site.run("status")
 
 
+@pytest.mark.slow
 def test_open_transactions_hold_up_no_daemon_and_may_commit_in_any_order(site, postgres_url):
     site.write(f"""{ECHO}
 def flaky():

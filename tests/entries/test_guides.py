@@ -58,6 +58,7 @@ def web_server(site, framework, url):
 
 @pytest.mark.parametrize("framework", SERVERS)
 @pytest.mark.parametrize("ledger", ["postgres", pytest.param("sqlite", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_a_web_app_creates_replaces_cancels_and_lists(site, framework, ledger, request):
     url = request.getfixturevalue("postgres_url") if ledger == "postgres" else ledger
     write_files(f"guides/{framework}.md", site.folder)

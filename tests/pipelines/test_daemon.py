@@ -42,6 +42,7 @@ def started(*sites):
     return [tuple(line.split()) for site in sites for line in site.notes()]
 
 
+@pytest.mark.slow
 def test_a_failed_step_is_explained_and_mended(site, ledger, listen):
     receiver = listen()
     write(site, app=f'App(alerts="json://{receiver.address}")')
@@ -60,6 +61,7 @@ def test_a_failed_step_is_explained_and_mended(site, ledger, listen):
     assert Counter(task for task, *_ in started(site)) == Counter([*STEPS, "load"])
 
 
+@pytest.mark.slow
 def test_a_run_by_hand_says_when_its_followers_do_not_go_on(site):
     write(site)
     done = site.run("schedule:run", "extract", "--for", "2026-06-01 02:30")
@@ -124,6 +126,7 @@ def test_a_year_is_filled_once_through_a_kill(site, ledger):
     assert "0 of 0 slots done, 365 had nothing to run" in site.run(*year).stdout
 
 
+@pytest.mark.slow
 def test_a_backfill_reports_failures_and_can_be_killed(site, ledger):
     write(site)
     site.tell("break rates")
@@ -156,6 +159,7 @@ def test_ranges_that_are_refused(site):
         assert message in site.refuses("schedule:backfill", "extract", "--from", start, "--to", end)
 
 
+@pytest.mark.slow
 def test_listings_show_followers_and_calendars(site):
     write(site, 'daily_at("02:30").timezone("Europe/Berlin").business_days("DE-BY")')
     rows = site.json("schedule:list", "--from", "2027-01-05 12:00", "--count", 2)

@@ -3,12 +3,15 @@ import shlex
 import subprocess
 import sys
 
+import pytest
+
 from tests.harness import ROOT
 from tests.test_docs import write_files
 
 PAGE = "guides/nightly-pipeline.md"
 
 
+@pytest.mark.slow
 def test_the_nightly_pipeline_from_start_to_end(site):
     write_files(PAGE, site.folder)
     test = "import test_pipeline as tests; tests.test_no_report_without_its_load()"

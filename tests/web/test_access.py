@@ -132,6 +132,7 @@ def test_the_oldest_of_too_many_silent_connections_gives_way(site, serve):
     assert "Traceback" not in web.daemon.text()
 
 
+@pytest.mark.slow
 def test_clients_that_stall_are_dropped_and_lock_nobody_out(web):
     crowd = [web.connect() for _ in range(50)]
     crowd[-1].sendall(b"GET /healthz HTTP/1.1\r\n")

@@ -126,6 +126,7 @@ def test_from_a_failure_to_its_traceback_a_new_run_and_a_pause(visitor, web):
     expect(page.locator("h1")).to_contain_text("active")
 
 
+@pytest.mark.slow
 def test_long_live_output_stays_still_while_it_is_read(visitor, web):
     page, output = visitor.page, visitor.page.locator("#output")
     id = web.act("run", task="talk")["id"]
@@ -147,6 +148,7 @@ def test_long_live_output_stays_still_while_it_is_read(visitor, web):
     expect(page.locator("h1")).to_contain_text("cancelled")
 
 
+@pytest.mark.slow
 def test_dialogs_say_what_will_happen_and_a_waiting_run_says_why(visitor, web):
     page = visitor.page
     holder, doomed = (web.act("run", task=name)["id"] for name in ("queued", "replaced"))
@@ -171,6 +173,7 @@ def test_dialogs_say_what_will_happen_and_a_waiting_run_says_why(visitor, web):
     assert [run["id"] for run in web.act("kill", task="replaced")["runs"]] == [doomed]
 
 
+@pytest.mark.slow
 def test_a_double_press_acts_once(visitor, web):
     page = visitor.page
     page.goto("./?q=twice")
@@ -186,6 +189,7 @@ def test_a_double_press_acts_once(visitor, web):
     assert len(web.ask("/api/runs", task="twice")) == 1
 
 
+@pytest.mark.slow
 def test_each_attempt_has_its_traceback(visitor, web):
     page = visitor.page
     page.goto(f"runs/{web.run('flaky')['id']}")
@@ -195,6 +199,7 @@ def test_each_attempt_has_its_traceback(visitor, web):
     expect(page.locator("#traceback")).to_contain_text("attempt 3 broke")
 
 
+@pytest.mark.slow
 def test_older_runs_are_reached_by_pages_and_filters(visitor, web):
     page, ids = visitor.page, [web.act("run", task="many")["id"] for _ in range(27)]
     web.ended(ids[-1])
@@ -210,6 +215,7 @@ def test_older_runs_are_reached_by_pages_and_filters(visitor, web):
     expect(visitor.main).to_contain_text("No such run is recorded")
 
 
+@pytest.mark.slow
 def test_a_mark_of_the_timeline_lists_its_slot_by_pointer_and_by_key(visitor):
     page = visitor.page
     slot = datetime.now(UTC).replace(minute=0, second=0, microsecond=0) + timedelta(hours=5)
@@ -220,6 +226,7 @@ def test_a_mark_of_the_timeline_lists_its_slot_by_pointer_and_by_key(visitor):
     expect(page.locator(".near li")).to_have_text([f"{slot:%F %H}:15:00 UTC is due"])
 
 
+@pytest.mark.slow
 def test_an_entry_is_found_by_its_key_and_cancelled(visitor, web):
     page = visitor.page
     for key in ("order-41", "order-42", "user-7"):
@@ -237,6 +244,7 @@ def test_an_entry_is_found_by_its_key_and_cancelled(visitor, web):
     assert web.get("/api/entry?task=remind&key=order-42").status_code == 404
 
 
+@pytest.mark.slow
 def test_a_backfill_shows_its_progress_and_a_run_its_pipeline(visitor, web):
     page = visitor.page
     days = "--from", "2020-01-01", "--to", "2020-01-03"
@@ -282,6 +290,7 @@ def test_markup_stays_text_and_fits_a_phone(visitor, web):
     expect(page.locator("#question")).to_have_text(f"Pause {MARKUP}?")
 
 
+@pytest.mark.slow
 def test_the_keyboard_the_theme_and_signing_out(visitor, web):
     page = visitor.page
     page.keyboard.type("/tal")

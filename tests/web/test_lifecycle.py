@@ -5,6 +5,8 @@ import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
+import pytest
+
 from tests.harness import wait_for
 from tests.postgres import PASSWORD
 
@@ -47,6 +49,7 @@ def test_a_daemon_that_is_stopping_says_so_and_starts_nothing(site, serve):
     assert web.post("/api/run", json={"task": "long"}).status_code == 503
 
 
+@pytest.mark.slow
 def test_pages_say_when_the_ledger_is_down_and_runs_can_still_be_killed(site, serve):
     site.write(APP)
     web = serve(site)
@@ -72,6 +75,7 @@ def test_pages_say_when_the_ledger_is_down_and_runs_can_still_be_killed(site, se
     assert not web.daemon.log("a web request failed")
 
 
+@pytest.mark.slow
 def test_one_host_shows_and_controls_the_fleet(sites, serve, postgres_url):
     def host(name):
         site = sites(name)
@@ -98,6 +102,7 @@ def test_one_host_shows_and_controls_the_fleet(sites, serve, postgres_url):
     assert near.act("kill", run=going)["runs"][0]["outcome"] == "cancelled"
 
 
+@pytest.mark.slow
 def test_pages_name_hosts_that_disagree_and_alerts_that_do_not_arrive(
     sites, serve, postgres_url, listen
 ):

@@ -33,6 +33,7 @@ APP = """
         ("replace, in a backfill", "wait for", "waiting"),
     ],
 )
+@pytest.mark.slow
 def test_a_second_run(web, task, said, state):
     def states():
         runs = web.ask("/api/runs", task=task)

@@ -7,6 +7,7 @@ from playwright.sync_api import expect
 
 from tests.web.browsing import Visitor
 
+pytestmark = pytest.mark.slow
 APP = 'app.schedule(lambda schedule: schedule.call(int).name("sync").yearly())'
 
 
