@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+import nexrun
 from tests.harness import ROOT, Site
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -96,3 +97,8 @@ def test_relative_links_resolve(page):
             if not target.exists() or (anchor and anchor not in anchors(target)):
                 broken.append(link)
     assert broken == []
+
+
+def test_the_api_page_names_all_that_is_exported():
+    page = (ROOT / "docs/api.md").read_text()
+    assert [name for name in nexrun.__all__ if f"`{name}`" not in page] == []

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from nexrun.errors import NexrunError
 from nexrun.system.releases import through_link
-from nexrun.system.state import StateFolder, default_folder
+from nexrun.system.state import StateFolder
+from nexrun.system.state_location import default_folder
 
 DEFAULT = "app.py"
 

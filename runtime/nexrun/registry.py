@@ -21,7 +21,8 @@ from nexrun.config import (
     setting,
 )
 from nexrun.errors import NexrunError, ScheduleError
-from nexrun.system.state import StateFolder, ambient_folder
+from nexrun.system.state import StateFolder
+from nexrun.system.state_location import ambient_folder
 from nexrun.tasks.builder import Schedule, caller, collect
 from nexrun.tasks.click_arguments import usage_error
 from nexrun.tasks.options import parse_http_url

@@ -249,6 +249,16 @@ def test_what_another_cron_reads_otherwise_is_refused_with_its_cause(refused, li
         ("@every_minute -q poll", "* * * * *", "poll"),
         ("*/60\xa0*/24 ? * 1 7z a b", "*/60 */24 * * 1", "7z a b"),
         ("1 2 * * * 2>/dev/null ls 'a\xa0b'", "1 2 * * *", "2>/dev/null ls 'a\xa0b'"),
+        (
+            "PORTS=80 443 8080 8443 9000 9001 9002\n@hourly echo 完了\u3000です",
+            "0 * * * *",
+            "echo 完了\u3000です",
+        ),
+        (
+            "@hourly curl -d @- https://a.test/hook%backup done",
+            "0 * * * *",
+            "curl -d @- https://a.test/hook",
+        ),
         ("WHEN=0 5 * * *\n@hourly sunrise", "0 * * * *", "sunrise"),
     ],
 )
@@ -287,6 +297,7 @@ def test_every_bad_line_is_reported_with_its_field(refused):
         "export KEY=hunter2": "drop 'export'",
         "MAILTO=-oQ/tmp": "MAILTO must be plain addresses",
         "MAILFROM=a\rBcc: b": "MAILFROM must be plain addresses",
+        "TOKEN hunter2 a b c 1 x": "the minute",
         "SHELL=": "SHELL is empty",
         "@daily " + "a" * 30_000: "30,000 characters",
     }

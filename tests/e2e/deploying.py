@@ -29,7 +29,8 @@ def tasks(s):
     s.call(report).name("plain").every("50ms")
     s.call(report).name("isolated").every("700ms").isolated()
     s.call(report).name("preloaded").every("300ms").isolated(preload=True)
-    line = "echo shell $NEXRUN_SCHEDULED_FOR $(cut -c10- version.py) $(pwd -P) $(pwd -P)/.venv"
+    line = "echo shell $NEXRUN_SCHEDULED_FOR $(cut -c10- version.py) $(pwd -P)"
+    line += " $(cd $(dirname $(command -v python))/..; pwd -P)"
     s.shell(f"{line} >> notes").name("shell").every("1s")
 """
 

@@ -18,7 +18,7 @@ def test_shell_runs_report_exit_codes_signals_and_output(site):
                 s.shell(["echo", "$HOME; true"]).name("list")
                 s.shell("printf 'a\\377b\\0'; exit 3").name("code")
                 s.shell("kill -SEGV $$").name("signal")
-                s.shell(["no-such-program"]).name("absent")
+                s.shell(["no-such-program"], env={"PATH": "/usr/bin"}).name("absent")
                 s.shell("yes | head -c 1000000000").name("flood")
     """)
     daemon = site.serve()

@@ -98,7 +98,7 @@ def test_only_serve_needs_linux(site):
 @pytest.mark.slow
 def test_mypy_flags_wrong_arguments_and_outcomes(tmp_path):
     (file := tmp_path / "jobs.py").write_text("""\
-from nexrun import Run, Schedule, after
+from nexrun import Run, Schedule, after, clear, tick
 
 def report(name: str) -> None: ...
 
@@ -107,8 +107,9 @@ def tasks(schedule: Schedule, run: Run) -> bool:
     schedule.call(report).on_demand()
     schedule.call(report, 5).daily()
     after(5, report, 5)
+    tick(5, clear)
     return run.outcome == "faild"
 """)
     command = [sys.executable, "-m", "mypy", "--strict", file]
     lines = subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout.split("\n")
-    assert [line.split(":")[1] for line in lines if ": error:" in line] == ["8", "9", "10"]
+    assert [line.split(":")[1] for line in lines if ": error:" in line] == ["8", "9", "11"]

@@ -236,7 +236,8 @@ def test_the_printed_unit_follows_releases_through_reloads_and_restarts(machine,
     python = f"{home}/current/.venv/bin/python"
     text = machine.run("env", "-C", f"{home}/current", python, "-m", "nexrun", "systemd:unit")
     assert "releases" not in text
-    machine.install(text + "\n")
+    path = f"Environment=PATH={home}/current/.venv/bin:/usr/bin:/bin"
+    machine.install(text.replace("[Service]", f"[Service]\n{path}") + "\n")
     machine.systemctl("start")
     deploy.expect(1, home)
     for number, verb in enumerate(("reload", "restart", "reload"), 2):

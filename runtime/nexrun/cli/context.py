@@ -11,6 +11,7 @@ from nexrun.cli.display import echo_err, stdout_to_stderr
 from nexrun.config import parse_app_name, setting
 from nexrun.errors import NexrunError
 from nexrun.system.state import APP_NAME, LEDGER_URL, StateFolder
+from nexrun.system.state_location import lasting_folder
 
 if TYPE_CHECKING:
     from nexrun.ledger.database import Database
@@ -38,6 +39,13 @@ class CliContext:
     @cached_property
     def state(self) -> StateFolder:
         return state_of(None if self._state_dir else self.target, self._state_dir)
+
+    @property
+    def file_with_default_state(self) -> str | None:
+        """The app's file, unless another state folder is named than the one that belongs to it."""
+        file = self.target.file if self.target else None
+        is_default = file and (not self._state_dir or self.state.path == lasting_folder(file).path)
+        return file if is_default else None
 
     @property
     def ledger_url(self) -> str:

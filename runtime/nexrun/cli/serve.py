@@ -17,7 +17,7 @@ from nexrun.system.patching import patch
 from nexrun.system.releases import outlive_this_release, through_link
 from nexrun.system.requirements import check_event_loop, check_system
 from nexrun.system.spawn import start_worker
-from nexrun.system.state import lasting_folder
+from nexrun.system.state_location import folder_to_serve
 
 
 @click.command()
@@ -50,7 +50,7 @@ def serve(context: CliContext, /, crontabs: list[tuple[str, bool]], **given: Any
     target = context.target_beside(crontabs)
     if remark := context.left_out(crontabs):
         log.info(remark)
-    state = lasting_folder(target and target.file, context.state, move=True)
+    state = folder_to_serve(file) if (file := context.file_with_default_state) else context.state
     outlive_this_release()
     systemd, folder = Systemd(), through_link(os.getcwd())
     app = target and str(target.through_link())

@@ -16,7 +16,7 @@ from nexrun.crontab.users import find_user
 from nexrun.daemon.systemd_unit import Unit
 from nexrun.errors import NexrunError
 from nexrun.system.releases import release_of, through_link
-from nexrun.system.state import default_folder, lasting_folder
+from nexrun.system.state_location import default_folder, lasting_folder
 
 
 @click.command("systemd:unit")
@@ -53,7 +53,8 @@ def systemd_unit(
         switches |= any(getattr(work, "user", None) for work in works)
         user = "root" if switches else _owner(target.folder if target else crontabs[0][0])
     account = find_user(user)
-    state = lasting_folder(target and target.file, context.state).path
+    file = context.file_with_default_state
+    state = (lasting_folder(file) if file else context.state).path
     release = release_of(target.folder) if target else None
     if (
         account

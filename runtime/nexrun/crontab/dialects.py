@@ -8,14 +8,17 @@ import re
 import shutil
 import unicodedata
 
+from nexrun.crontab.users import find_user
 from nexrun.text import quoted
+from nexrun.triggers.cron import ALIASES
 
 _DAY = "(?:sun|mon|tue|wed|thu|fri|sat)"
 _NUMERIC_FIELD = r"[\d*?][\d*?,/#~L-]*"
 _FIELD = re.compile(rf"{_NUMERIC_FIELD}|{_DAY}(?:[,/#-](?:{_DAY}|\d))*L?", re.I)
-_LINE_IN_A_VALUE = re.compile(rf"\S+\s+(?:@[a-z]+|(?:{_NUMERIC_FIELD}\s+){{4}}\S+)\s+\S")
+_ALIAS = "|".join(("@reboot", *ALIASES))
+_LINE_IN_A_VALUE = re.compile(rf"\S+\s+(?:{_ALIAS}|(?=.*\*)(?:{_NUMERIC_FIELD}\s+){{4}}\S+)\s+\S")
 _QUOTED_OR_COMMENT = re.compile(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*"|(?<!\S)#.*""")
-_INVISIBLE = re.compile(r"[^\S \t]|[\u200b\u2060\ufeff]")
+_INVISIBLE = re.compile(r"[\xa0\u2007\u202f\u200b\u2060\ufeff]")
 _FORMAT_BEGUN = re.compile(r"""\bdate\b[^|;&)`]{0,200}?\s\+[^|;&)`]{0,200}$|printf\s+\S{0,200}$""")
 _URL_BEGUN = re.compile(r"://\S{0,2000}$")
 
@@ -26,15 +29,16 @@ def check_schedule(schedule: str, rest: str, path: str) -> None:
         _check_alias(schedule.lower(), rest)
         return
     fields, words = schedule.split(), rest.split(None, 2)
-    while len(fields) < 7 and words and _FIELD.fullmatch(words[0]):
-        if words[0].isalpha() and shutil.which(words[0], path=path):
+    is_schedule = all(_FIELD.fullmatch(field) for field in fields[:2])
+    while is_schedule and len(fields) < 7 and words and _FIELD.fullmatch(words[0]):
+        if words[0].isalpha() and (find_user(words[0]) or shutil.which(words[0], path=path)):
             break
         fields.append(words.pop(0))
     if len(fields) > 5:
         raise ValueError(f"the line has {len(fields)} time fields, not 5; {_equivalent(fields)}")
     for place, field in enumerate(fields):
         # In a day field, a lone "?" is "*", as for supercronic.
-        if re.fullmatch(r"\d*~.*|\?.+", field) or (field == "?" and place not in (2, 4)):
+        if re.fullmatch(r"\d*~\d*(/\d+)?|\?.+", field) or (field == "?" and place not in (2, 4)):
             raise ValueError(
                 f"{quoted(field)} asks for a random time, which would move at each reload; "
                 "write a fixed one, and RANDOM_DELAY=MINUTES above it to spread the runs"
@@ -51,7 +55,7 @@ def check_command(command: str, stdin: str) -> None:
     """`stdin` is what followed a bare %."""
     unquoted = _QUOTED_OR_COMMENT.sub("", command)
     if found := _INVISIBLE.search(unquoted):
-        name = unicodedata.name(found[0], "control character").lower()
+        name = unicodedata.name(found[0]).lower()
         raise ValueError(
             f"the command has a {name} (U+{ord(found[0]):04X}), at which a shell does not split "
             "words; type a plain space, or put quotes around it"
@@ -62,7 +66,7 @@ def check_command(command: str, stdin: str) -> None:
         or unquoted.count("(") > unquoted.count(")")
         or unquoted.count("${") > unquoted.count("}")
         or (_FORMAT_BEGUN.search(unquoted) and re.match(r"[-_^:.\d]*[A-Za-z]", stdin))
-        or (_URL_BEGUN.search(unquoted) and re.match(r"[\dA-Fa-f]{2}", stdin))
+        or (_URL_BEGUN.search(unquoted) and re.match(r"\d[\dA-Fa-f]|[A-F][\dA-F]", stdin))
     ):
         raise ValueError(
             "a bare % ends the command, here in the middle; write each % as \\% "

@@ -1,6 +1,7 @@
 """A crontab line's output goes to its MAILTO, through the machine's sendmail, as with cron."""
 
 import os
+import re
 import shutil
 
 from gevent import Timeout
@@ -15,6 +16,7 @@ from nexrun.tasks.work import Shell
 from nexrun.text import printable
 
 _TIMEOUT_SECONDS = 60.0
+_CHARSET = re.compile(r";\s*charset=[^;]*", re.I)  # output is always kept as UTF-8
 
 
 def sendmail() -> str | None:
@@ -43,14 +45,16 @@ def _deliver(item: tuple[str, Shell, str]) -> None:
     message = EmailMessage()
     message["From"], message["To"] = mail.sender, mail.to
     message["Subject"], message["Auto-Submitted"] = printable(mail.subject), "auto-generated"
-    message.set_content(output)
-    if content_type := work.env.get("CONTENT_TYPE"):
-        message.replace_header("Content-Type", content_type)
-        message.set_param("charset", "utf-8")  # whatever it says, that is how output is read
+    content_type = work.env.get("CONTENT_TYPE")
+    message.set_content(output, cte="8bit" if content_type else None)
+    data = bytes(message)
+    if content_type:  # as text, since `email` would build the parts that some types call for
+        header = f"Content-Type: {_CHARSET.sub('', content_type)}; charset=utf-8"
+        data = re.sub(rb"(?m)^Content-Type:.*", lambda _: header.encode(), data, count=1)
     envelope = ("-f", mail.sender) if work.env.get("MAILFROM") else ()
     argv = (program or "sendmail", "-i", *envelope, "--", *mail.to.split(","))
     # It runs as the line's user, so it gets the line's variables and none of the daemon's.
-    sending = work._replace(argv=argv, cwd="/", stdin=bytes(message))
+    sending = work._replace(argv=argv, cwd="/", stdin=data)
     said: list[str] = []
     error: str | None = "it took too long"
     try:

@@ -18,10 +18,10 @@ class Release(NamedTuple):
     def is_current(self) -> bool:
         return self.link.resolve() == self.folder
 
-    def all(self) -> list[Path]:
-        """Only in a folder called `releases` are its neighbours known to be the same app."""
-        parent = self.folder.parent
-        return list(parent.glob("*/")) if parent.name == "releases" else [self.folder]
+    @property
+    def has_neighbours(self) -> bool:
+        """Only in a folder called `releases` are the others known to be the same app."""
+        return self.folder.parent.name == "releases"
 
 
 def release_of(path: str) -> Release | None:
@@ -29,11 +29,14 @@ def release_of(path: str) -> Release | None:
     real = Path(os.path.realpath(path))
     for folder in (real, *real.parents):
         for link in (folder.parent.parent / "current", folder.parent / "current"):
-            if os.path.islink(link):
-                target = Path(os.path.realpath(link))
-                is_neighbour = folder.parent.name == "releases" and target.parent == folder.parent
-                if target == folder or is_neighbour:
-                    return Release(link, folder, real.relative_to(folder))
+            if not os.path.islink(link) or not os.path.exists(folder):
+                continue
+            found, target = Release(link, folder, real.relative_to(folder)), link.resolve()
+            # Whoever owns the link chooses the code that the next reload runs.
+            is_trusted = link.lstat().st_uid in (0, os.geteuid(), folder.stat().st_uid)
+            is_its = target == folder or (found.has_neighbours and target.parent == folder.parent)
+            if is_trusted and is_its:
+                return found
     return None
 
 
@@ -67,5 +70,5 @@ def outlive_this_release() -> None:
         os.environ[name] = os.pathsep.join(each(os.environ[name].split(os.pathsep)))
     sys.executable, sys.path[:] = through_link(sys.executable), each(sys.path)
     for module in list(sys.modules.values()):
-        if isinstance(paths := vars(module).get("__path__"), list):
+        if isinstance(paths := getattr(module, "__dict__", {}).get("__path__"), list):
             paths[:] = each(paths)

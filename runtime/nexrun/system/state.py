@@ -1,75 +1,14 @@
-"""The state folder: where it is, and files in it that only its owner can open."""
+"""The state folder: files in it that only its owner can open."""
 
 import os
-import sys
 from contextlib import suppress
 from functools import cached_property
-from types import FrameType
 from typing import TYPE_CHECKING
 
 from nexrun.errors import NexrunError
-from nexrun.system.releases import release_of
 
 if TYPE_CHECKING:
     from nexrun.system.hostlocks import HostLocks
-
-
-def default_folder(app_file: str | None) -> str:
-    if app_file is not None:
-        lasting, in_use = _folders_of(app_file)
-        return in_use or lasting
-    home = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
-    return os.path.join(home, "nexrun")
-
-
-def _folders_of(app_file: str) -> tuple[str, str | None]:
-    """Where the app's state belongs; and where it is, if that is still inside a release."""
-    beside = os.path.join(os.path.dirname(app_file), ".nexrun")
-    if os.path.islink(beside) or (release := release_of(os.path.dirname(app_file))) is None:
-        return beside, None
-    lasting = release.link.with_name("-".join((".nexrun", *release.inside.parts)))
-    folders = [] if os.path.lexists(lasting) else release.all()
-    files = [
-        folder / release.inside / ".nexrun" / name
-        for folder in folders
-        for name in ("ledger.db", "ledger.db-wal", LEDGER_URL)
-    ]
-    newest = max(filter(os.path.exists, files), key=os.path.getmtime, default=None)
-    return str(lasting), str(newest.parent) if newest else None
-
-
-def lasting_folder(app_file: str | None, state: StateFolder, move: bool = False) -> StateFolder:
-    """`state`, unless it is the app's default and would be deleted with a release."""
-    lasting, in_use = _folders_of(app_file) if app_file else ("", None)
-    if in_use is None or state.path not in map(os.path.realpath, (lasting, in_use)):
-        return state
-    try:
-        if move and os.path.islink(in_use):  # to a folder that releases share
-            os.symlink(os.path.realpath(in_use), lasting)
-        elif move:
-            StateFolder(in_use).claim()
-            os.rename(in_use, lasting)
-            with suppress(OSError):
-                os.symlink(lasting, in_use)  # for the processes that still have the old path
-    except OSError as error:
-        raise NexrunError(
-            f"the state folder {in_use} would be deleted with its release, and cannot be moved to "
-            f"{lasting} ({error.strerror}); move it there, or elsewhere and give --state-dir"
-        ) from None
-    return StateFolder(lasting)
-
-
-def ambient_folder() -> StateFolder:
-    """For an app that is being made: the folder that the CLI chose, or would choose for it."""
-    if chosen := StateFolder.chosen:
-        return chosen
-    if path := os.environ.get("NEXRUN_STATE_DIR"):
-        return StateFolder(path)
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_globals.get("__name__", "").startswith("nexrun."):
-        frame = frame.f_back
-    file = frame and frame.f_globals.get("__file__")
-    return StateFolder(default_folder(os.path.abspath(file) if file else None))
 
 
 def boot_id() -> str:

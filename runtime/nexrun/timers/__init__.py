@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Callable
-from typing import Any, NoReturn, TypedDict
+from typing import Any, NoReturn, TypedDict, overload
 
 from nexrun.tasks.signatures import takes_no_parameters
 from nexrun.text import quoted
@@ -31,7 +31,15 @@ def after[*Ts](ms: float, fn: Callable[[*Ts], object], *args: *Ts) -> int:
     return _add(registry.now() + ms * 0.001, fn, args)
 
 
-def tick[*Ts](ms: float, fn: Callable[[*Ts], object], *args: *Ts) -> int:
+@overload
+def tick(ms: float, fn: Callable[[], object]) -> int: ...
+
+
+@overload
+def tick[*Ts](ms: float, fn: Callable[[int, *Ts], object], *args: *Ts) -> int: ...
+
+
+def tick(ms: float, fn: Callable[..., object], *args: Any) -> int:  # type: ignore[misc]
     """Call `fn(timer_id, *args)` every `ms` milliseconds, until the timer is cleared."""
     _check(ms, fn)
     timer = Tick(registry, ms / 1000, fn)

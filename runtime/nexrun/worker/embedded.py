@@ -22,7 +22,8 @@ from nexrun.registry import Registry
 from nexrun.system.logs import LEVELS, log, parse_level
 from nexrun.system.requirements import check_event_loop, check_system
 from nexrun.system.spawn import exit_text, start_child, watch_exit
-from nexrun.system.state import StateFolder, ambient_folder
+from nexrun.system.state import StateFolder
+from nexrun.system.state_location import ambient_folder, default_folder, folder_to_serve
 from nexrun.tasks.task import Task
 from nexrun.timers.real import real_clock
 from nexrun.worker.runner import Runner
@@ -127,6 +128,9 @@ class EmbeddedApp:
                 "monkey; monkey.patch_all()` its first line, or use `nexrun serve`"
             )
         app.state = StateFolder(state_dir) if state_dir else app.state or ambient_folder()
+        is_named = state_dir or os.environ.get("NEXRUN_STATE_DIR")
+        if not is_named and default_folder(app.state.path) == app.state.path:
+            app.state = folder_to_serve(app.state.path)  # which lies beside the app's file
         url = ledger or os.environ.get("NEXRUN_LEDGER", "").strip()
         log.level = setting("log_level", None, parse_level, LEVELS["info"])
         app.finish_loading()
