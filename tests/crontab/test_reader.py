@@ -115,9 +115,11 @@ def test_variables_hold_for_the_lines_below(read):
         ("a\\\\b \\x \\\\\\% c\\", "a\\b \\x \\% c\\", b""),
         (r"date +\%F | mail joe%Hello", "date +%F | mail joe", b"Hello\n"),
         ("x%", "x", b""),
-        ("x%a%", "x", b"a\n"),
-        ("x%a%%b", "x", b"a\n\nb\n"),
-        ("x%a\\", "x", b"a\\\n"),
+        ("x%an%", "x", b"an\n"),
+        ("x%an%%b", "x", b"an\n\nb\n"),
+        ("x%an\\", "x", b"an\\\n"),
+        ("fsck%y%n", "fsck", b"y\nn\n"),
+        ("mail ann%I am late", "mail ann", b"I am late\n"),
         ("x # it's 50% done", "x # it's 50", b" done\n"),
         ("x 'a' $(b)%(in", "x 'a' $(b)", b"(in\n"),
     ],
@@ -229,6 +231,14 @@ def test_a_folder_follows_the_rule_of_the_machines_cron(tmp_path, monkeypatch, i
         ("@daily tar czf $(date -I)-$(stat -c%s a) b", "bare %"),
         ('@daily echo "a%b"', "bare %"),
         ("@daily echo `date +week-%-V`", "bare %"),
+        ("@daily rm -r /srv/cache/%Y-old", "bare %"),
+        ("@daily check -w 80% -c 90%", "bare %"),
+        ("@daily amixer set Master 50% && play", "bare %"),
+        ("@daily curl -w %{http_code} a.test", "bare %"),
+        ("0 9 * * mon, wed job", "remove the space"),
+        ("0 9 * * 1 ,3 job", "remove the space"),
+        ("0 30 2 * * * job", "not 5; if the first is seconds, write 30 2 * * *"),
+        ("@daily 03:00 job", "not both"),
         ("@daily printf %s a", "bare %"),
         ("@daily echo ${a%b}", "bare %"),
         ("@daily curl http://a.test/a%20b", "bare %"),
@@ -398,3 +408,10 @@ def test_damaged_files_load_or_are_refused_by_line(read, file):
             outcomes.add("loaded")
             assert all(line.name and line.name.isprintable() for line in lines)
     assert outcomes == {"loaded", "refused"}
+
+
+def test_a_continued_line_and_a_users_group_are_named(refused):
+    assert refused("@daily a \\\n  --flag\n") == [
+        "2: a line cannot be continued with \\; join the two"
+    ]
+    assert "give only the user" in refused("@daily root:wheel a", system=True)[0]

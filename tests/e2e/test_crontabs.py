@@ -232,3 +232,8 @@ def test_every_bad_line_is_reported_before_anything_starts(site):
     assert f"{path}:3: the hour" in message
     assert f"{path}:4" in message and "--system-crontab" in message
     assert not (site.folder / "ran").exists()
+
+
+def test_a_shell_that_is_not_there_is_refused(site):
+    path = crontab(site, "SHELL=/bin/bash -l\n@daily true\n")
+    assert "crontab:3: SHELL is '/bin/bash -l'" in site.refuses("check", "--crontab", path)

@@ -217,6 +217,7 @@ assert "gevent" not in sys.modules
         ('daily().until("2028-01-01")', "Every day at 00:00, until 2028-01-01"),
         ('once_at("2027-03-01 14:30")', "Once, at 2027-03-01 14:30"),
         ("at_start()", "When the daemon starts"),
+        ('cron("0 0 */10 * *")', "At 00:00, on day 1, 11, 21, and 31 of the month"),
         ('cron("*/25 * * * *")', "At 0, 25, and 50 minutes past the hour"),
         ('cron("0 9 * * monday-friday")', "At 09:00, Monday through Friday"),
         ('cron("0 5 1 * mon")', "At 05:00, on day 1 of the month, or on Monday"),

@@ -20,7 +20,9 @@ from nexrun.system.threads import original
 
 _FILE_LOCK_SECONDS = 30.0
 _MAX_SERVER_CONNECTIONS = 4
-_OTHER_WAYS = "give Client the daemon's state_dir= or ledger=, or use the daemon's HTTP API"
+_OTHER_WAYS = (
+    "set NEXRUN_APP as for the daemon, give Client its state_dir= or ledger=, or use its HTTP API"
+)
 
 
 class FileConnection(Connections):

@@ -7,10 +7,11 @@ run at the wrong times or fail each time.
 import re
 import shutil
 import unicodedata
+from contextlib import suppress
 
 from nexrun.crontab.users import find_user
 from nexrun.text import quoted
-from nexrun.triggers.cron import ALIASES
+from nexrun.triggers.cron import ALIASES, parse_cron
 
 _DAY = "(?:sun|mon|tue|wed|thu|fri|sat)"
 _NUMERIC_FIELD = r"[\d*?][\d*?,/#~L-]*"
@@ -19,8 +20,12 @@ _ALIAS = "|".join(("@reboot", *ALIASES))
 _LINE_IN_A_VALUE = re.compile(rf"\S+\s+(?:{_ALIAS}|(?=.*\*)(?:{_NUMERIC_FIELD}\s+){{4}}\S+)\s+\S")
 _QUOTED_OR_COMMENT = re.compile(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*"|(?<!\S)#.*""")
 _INVISIBLE = re.compile(r"[\xa0\u2007\u202f\u200b\u2060\ufeff]")
-_FORMAT_BEGUN = re.compile(r"""\bdate\b[^|;&)`]{0,200}?\s\+[^|;&)`]{0,200}$|printf\s+\S{0,200}$""")
-_URL_BEGUN = re.compile(r"://\S{0,2000}$")
+_DATE_FORMAT_BEGUN = re.compile(r"""\bdate\b[^|;&)`]{0,200}?\s\+[^|;&)`]{0,200}$""")
+# What follows a % when that begins a format or an escape in a URL; or is plainly more command.
+_NOT_INPUT = re.compile(
+    r"(?![IA] \w|(?i:[yn]\n)+$)[-_^]?[A-Za-z](?![A-Za-z])|\{|\d[\dA-Fa-f]|[A-F]{2}(?![A-Za-z])"
+    r"| -|.*(?:&&|>>|2>|> ?/)"
+)
 
 
 def check_schedule(schedule: str, rest: str, path: str) -> None:
@@ -29,6 +34,12 @@ def check_schedule(schedule: str, rest: str, path: str) -> None:
         _check_alias(schedule.lower(), rest)
         return
     fields, words = schedule.split(), rest.split(None, 2)
+    if any(field.endswith(",") for field in fields) or rest.startswith(","):
+        raise ValueError("a list has a space beside its comma; remove the space")
+    if len(fields) == 5 and fields[4].startswith(("/", "./", "~/", "$")):
+        raise ValueError(
+            "the command begins where the day of the week should be; give 5 time fields"
+        )
     is_schedule = all(_FIELD.fullmatch(field) for field in fields[:2])
     while is_schedule and len(fields) < 7 and words and _FIELD.fullmatch(words[0]):
         if words[0].isalpha() and (find_user(words[0]) or shutil.which(words[0], path=path)):
@@ -65,12 +76,12 @@ def check_command(command: str, stdin: str) -> None:
         is_open
         or unquoted.count("(") > unquoted.count(")")
         or unquoted.count("${") > unquoted.count("}")
-        or (_FORMAT_BEGUN.search(unquoted) and re.match(r"[-_^:.\d]*[A-Za-z]", stdin))
-        or (_URL_BEGUN.search(unquoted) and re.match(r"\d[\dA-Fa-f]|[A-F][\dA-F]", stdin))
+        or _DATE_FORMAT_BEGUN.search(unquoted)
+        or (_NOT_INPUT.match(stdin) and not re.search(r"(?<!\S)#", command))
     ):
         raise ValueError(
             "a bare % ends the command, here in the middle; write each % as \\% "
-            "(BusyBox and supercronic do not need that)"
+            "(BusyBox and supercronic do not need that), or give input through a pipe"
         )
 
 
@@ -87,6 +98,10 @@ def _check_alias(alias: str, rest: str) -> None:
         span = found[0] if (found := re.match(r"[\dhms.]{2,20}(?!\S)", rest)) else "5m"
     elif found := re.fullmatch(r"@(\d{1,9})|@every_second", alias):
         span = f"{found[1] or 1}s"
+    elif re.match(r"\d\d?:\d\d\s|(?:[\d*][\d*,/-]*\s+){2}", rest):
+        raise ValueError(
+            f"{quoted(alias)} is a whole schedule; give it, or five time fields, not both"
+        )
     else:
         return
     count, unit = span[:-1], span[-1]
@@ -108,7 +123,16 @@ def _equivalent(fields: list[str]) -> str:
         by_seconds = f'use .every("{step}s") in an app'
     if len(fields) == 7:
         return f"it has seconds first and a year last, so {by_seconds}"
-    return (
-        f"if the last is a year, write {' '.join(fields[:5])}; "
-        f"if the first is seconds, {by_seconds}"
-    )
+    readings = {
+        f"if the last is a year, write {' '.join(fields[:5])}": (
+            re.match(r"\*|\d{4}", fields[5]) and _parses(fields[:5])
+        ),
+        f"if the first is seconds, {by_seconds}": _parses(fields[1:]),
+    }
+    return "; ".join(text for text, fits in readings.items() if fits) or "remove one"
+
+
+def _parses(fields: list[str]) -> bool:
+    with suppress(ValueError):
+        return bool(parse_cron(" ".join(fields)))
+    return False

@@ -2,11 +2,13 @@
 
 import os
 import shlex
+import shutil
 import stat
 
 from nexrun.crontab.users import find_user, unix_user
 from nexrun.tasks.task import Task, raise_all
 from nexrun.tasks.work import Shell
+from nexrun.text import quoted
 
 
 def check_permissions(tasks: list[Task]) -> None:
@@ -18,6 +20,10 @@ def check_permissions(tasks: list[Task]) -> None:
             continue
         if task.work.user is not None and (problem := _wrong_user(task.work.user)):
             errors.append(str(task.error(problem)))
+        if not task.work.inherit and (shell := task.work.argv[0]) not in seen:
+            seen.add(shell)
+            if not shutil.which(shell, path=task.work.env["PATH"]):
+                errors.append(f"{task.origin}: SHELL is {quoted(shell)}, which is no program here")
         if os.geteuid() == 0 and not task.work.inherit and task.origin.file not in seen:
             seen.add(task.origin.file)
             if problem := _open_to_others(task.origin.file):

@@ -60,7 +60,11 @@ def read_crontabs(path: str, system: bool) -> list[CrontabEntry]:
                 if line := reader.read(text, SourceLocation(file, number)):
                     lines.append(line)
             except ValueError as error:
-                errors.append(printable(f"{file}:{number}: {error}"))
+                is_continued = number > 1 and texts[number - 2].endswith("\\")
+                cause = (
+                    "a line cannot be continued with \\; join the two" if is_continued else error
+                )
+                errors.append(printable(f"{file}:{number}: {cause}"))
     raise_all(errors)
     return _with_distinct_names(lines)
 

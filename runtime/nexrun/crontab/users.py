@@ -43,6 +43,12 @@ def unix_user(user: str | None) -> UnixUser:
 def split_user(text: str) -> tuple[str, str]:
     """The user and the command of a system crontab's line."""
     user, command = _first_word(text)
+    if (
+        command
+        and re.fullmatch(r"\w+(:\w+|(:\w+)?/\w+)", user)
+        and find_user(re.split("[:/]", user)[0])
+    ):
+        raise ValueError(f"{quoted(user)} names a group or a login class; give only the user")
     if not command or user in _SHELL_WORDS or not _USER.fullmatch(user):
         raise ValueError(
             f"the schedule must be followed by a user and a command, not {_shown(user, command)}; "

@@ -142,6 +142,7 @@ def start_worker(folder: str, variables: Mapping[str, str]) -> Child:
     try:
         with suppress(PermissionError):  # `sudo -u` may leave it in one that it cannot enter
             os.chdir(folder)
+        variables = {**variables, "PWD": os.path.realpath(folder)}
         return start_child(worker_command(pinned(sys.executable), "serve"), env=variables)
     except OSError as error:
         raise NexrunError(f"the worker could not be started: {error}") from None

@@ -4,7 +4,7 @@ import re
 from functools import lru_cache
 
 from nexrun.text import join_words, plural
-from nexrun.triggers.cron import HOUR, MINUTE, WEEKDAY, Field, expand
+from nexrun.triggers.cron import DATE, HOUR, MINUTE, WEEKDAY, Field, expand
 from nexrun.triggers.days import EVERY_DAY, weekday_names
 from nexrun.triggers.durations import format_duration
 from nexrun.triggers.times import clock_text, first_instant, moment_text
@@ -60,6 +60,8 @@ def _cron(frequency: Frequency) -> str:
     only = ""
     if re.fullmatch(r"\*/\d+", weekday):  # or it would say "every 7 days of the week"
         weekday, only = "*", f", only on {weekday_names(expand(WEEKDAY, weekday))}"
+    if weekday == "*" and date.startswith("*/") and len(dates := expand(DATE, date)) <= 7:
+        date = ",".join(map(str, dates))  # "every 10 days" would hide that it starts again monthly
     days = date, _LONG_MONTH.sub(r"\1", month), _LONG_WEEKDAY.sub(r"\1", weekday)
     return text + _described("0", "0", *days).removeprefix("At 00:00") + only
 
