@@ -188,7 +188,7 @@ def test_thousands_of_deadlines_inside_redis_leak_no_connection(site):
             s.call(job).at_start().timeout("3ms").retry(2999, backoff=0).after(leaked)
     """)
     site.serve("--log-level", "error", wait=False)
-    assert site.wait_for_notes() == ["3000 0"]
+    assert wait_for(site.notes, 180) == ["3000 0"]
 
 
 @ANYWHERE
