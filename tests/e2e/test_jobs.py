@@ -49,7 +49,7 @@ def test_each_runs_output_is_its_own(site):
         ]
         output = wait_for(lambda word=word: site.json("schedule:logs", word)["output"])
         assert output.count(word) == 7 and "hunter2" not in output
-    wait_for(lambda: "\nfrom a timer\n" in daemon.text())
+    wait_for(lambda: "from a timer" in daemon.text().splitlines())
 
 
 def test_nothing_a_run_does_ends_the_daemon(site):
