@@ -94,6 +94,7 @@ def test_no_process_has_both_the_apps_code_and_the_daemons_files(site, embed, tm
     assert with_files and len(with_app) >= 3 and not with_app & with_files
 
 
+@pytest.mark.slow
 def test_an_embedded_apps_scheduler_is_started_again_and_ends_with_its_program(site, embed):
     site.write(f"""{NOTE_SLOT}
 app.on_start(lambda: tick(20, lambda: note("", "ticks")))

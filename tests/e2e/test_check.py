@@ -73,6 +73,7 @@ def test_a_change_is_given_in_wall_time_even_at_midnight():
     assert change.effects == {"job": "00:00 falls in the gap; it runs once, at 01:00"}
 
 
+@pytest.mark.slow
 def test_check_reports_each_zone_and_starts_nothing(site):
     site.write(
         """
@@ -113,6 +114,7 @@ def test_check_reports_every_mistake_with_its_line(site):
     assert f"app.py:{number + 1}: task 'never'" in message
 
 
+@pytest.mark.slow
 def test_check_warns_of_a_paused_task_that_vanished(site):
     site.write('app.schedule(lambda s: s.call(print).daily().name("old"))')
     site.run("schedule:pause", "old")

@@ -172,6 +172,7 @@ def test_kill_says_where_the_run_was(site, task, place):
     assert "no run of" in site.refuses("schedule:kill", task)
 
 
+@pytest.mark.slow
 def test_kill_works_while_the_daemon_is_stopping(site):
     daemon = site.serve()
     by_hand = site.popen("schedule:run", "wait")
@@ -220,6 +221,7 @@ def test_commands_say_whether_the_daemon_is_absent_stale_held_or_frozen(site):
     assert [run["outcome"] for run in site.history("spin")] == ["interrupted"]
 
 
+@pytest.mark.slow
 def test_status_imports_neither_gevent_nor_the_app(site):
     site.serve()
     site.env["PYTHONPROFILEIMPORTTIME"] = "1"
@@ -228,6 +230,7 @@ def test_status_imports_neither_gevent_nor_the_app(site):
         assert "nexrun.cli" in imported and "gevent" not in imported
 
 
+@pytest.mark.slow
 def test_what_root_makes_belongs_to_the_services_user(site):
     need(os.geteuid() == 0, "root")
     os.chown(site.folder, 65534, 65534)

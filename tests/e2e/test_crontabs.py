@@ -43,6 +43,7 @@ def printed(daemon, task):
     return [line["event"] for line in daemon.log(task=task, stream="stdout")]
 
 
+@pytest.mark.slow
 def test_lines_get_crons_input_variables_and_folder_and_leave_a_history(site):
     path = crontab(
         site,

@@ -169,6 +169,7 @@ def test_a_thousand_kills_leave_no_lock_held(site):
     assert site.wait_for_notes() == ["1 True"]
 
 
+@pytest.mark.slow
 def test_a_timer_that_holds_the_loop_is_named_once(site):
     site.write("""
         def hog():

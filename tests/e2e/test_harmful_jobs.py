@@ -9,6 +9,7 @@ from tests.harness import is_gone, wait_for
 from tests.ledger.audit import NOTE_SLOT, audit
 
 
+@pytest.mark.slow
 def test_a_job_that_copies_the_state_folder_drops_no_lock(site):
     site.write(f"""{NOTE_SLOT}
 import shutil
@@ -49,6 +50,7 @@ def tasks(s):
     audit(site.history("fast"), site.notes("fast"), 100)
 
 
+@pytest.mark.slow
 def test_a_task_that_crashes_the_worker_is_named_and_alone_backed_off(site):
     site.setup = "from nexrun.scheduler import admission; admission.FIRST_BACKOFF_SECONDS = 600"
     site.write(f"""{NOTE_SLOT}

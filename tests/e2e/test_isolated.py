@@ -146,6 +146,7 @@ def test_a_slot_that_is_skipped_leaves_its_process_to_a_later_one(site):
     wait_for(lambda: len(site.notes()) - 2 > len(site.notes("loads")) > 1)
 
 
+@pytest.mark.slow
 def test_a_variable_from_a_hook_reaches_the_import_or_the_forked_child(site):
     site.write("""
         imported = os.environ.get("TOKEN")
@@ -206,6 +207,7 @@ def test_a_preloaded_run_has_the_code_of_the_last_reload_and_outlives_its_parent
     wait_for(lambda: is_gone(parents[0]))
 
 
+@pytest.mark.slow
 def test_forked_children_have_their_own_random_numbers_unless_the_app_gave_a_seed(site):
     site.write("""
         import numpy, random, tempfile

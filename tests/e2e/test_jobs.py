@@ -14,6 +14,7 @@ import trustme
 from tests.harness import free_port, need, wait_for
 
 
+@pytest.mark.slow
 def test_each_runs_output_is_its_own(site):
     site.write("""
         import logging, structlog
@@ -52,6 +53,7 @@ def test_each_runs_output_is_its_own(site):
     wait_for(lambda: "from a timer" in daemon.text().splitlines())
 
 
+@pytest.mark.slow
 def test_nothing_a_run_does_ends_the_daemon(site):
     site.write("""
         import asyncio
@@ -98,6 +100,7 @@ def test_nothing_a_run_does_ends_the_daemon(site):
     }
 
 
+@pytest.mark.slow
 def test_async_work_is_awaited_everywhere_and_runs_side_by_side(site):
     site.write("""
         import asyncio
@@ -231,6 +234,7 @@ def test_common_clients_work_inside_jobs(site, tmp_path):
             server.shutdown()
 
 
+@pytest.mark.slow
 def test_no_run_inherits_anything_from_the_greenlet_of_the_one_before(site):
     site.write("""
         import contextvars, itertools, threading, weakref
@@ -314,6 +318,7 @@ def test_around_run_wraps_each_attempt_where_it_runs(site, where):
     assert by_hand.wait(40) == 1 and site.notes("spins")[1:] == ["outer saw Cancelled"]
 
 
+@pytest.mark.slow
 def test_a_generator_function_in_disguise_fails_and_an_async_subcommand_runs(site):
     site.write("""
         def rows():

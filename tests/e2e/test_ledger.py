@@ -211,6 +211,7 @@ def test_history_logs_and_why_with_and_without_a_daemon(site):
     assert "missed: the daemon was down from " in slot["text"]
 
 
+@pytest.mark.slow
 def test_a_live_daemon_prunes_and_still_counts_every_slot(site):
     site.write(FAST.replace('"100ms")', '"5ms").keep(runs=5)'))
     daemon = site.serve()

@@ -38,6 +38,7 @@ async def sleeps_async():
 """
 
 
+@pytest.mark.slow
 def test_what_a_run_held_is_freed_when_it_ends(site):
     site.write(f"""{HOLDERS}
 app.on_event(lambda event: None)

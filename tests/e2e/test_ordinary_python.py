@@ -59,6 +59,7 @@ def test_a_child_that_is_terminated_as_it_starts_takes_the_signal_for_itself(sit
     assert daemon.finished("job")["outcome"] == "succeeded" and not daemon.log("replaced")
 
 
+@pytest.mark.slow
 def test_an_alarm_is_refused_in_the_worker(site):
     site.write("""
         from signal import ITIMER_REAL, alarm, setitimer

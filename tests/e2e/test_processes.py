@@ -154,6 +154,7 @@ def test_what_a_successful_run_leaves_lives_until_the_daemon_ends(site):
     wait_for(lambda: is_gone(pid))
 
 
+@pytest.mark.slow
 def test_a_process_that_a_job_forks_runs_none_of_the_daemons_work(site):
     site.write("""
         import multiprocessing, subprocess
@@ -198,6 +199,7 @@ def test_child_processes_are_limited(site):
     assert max(notes[:n].count("+") - notes[:n].count("-") for n in range(12)) <= 2
 
 
+@pytest.mark.slow
 def test_shell_and_isolated_runs_are_told_which_run_they_are(site):
     site.write("""
         LINE = "echo $NEXRUN_TASK $NEXRUN_RUN_ID $NEXRUN_ATTEMPT $NEXRUN_SCHEDULED_FOR"

@@ -76,6 +76,7 @@ def test_state_inside_an_old_release_is_found_and_moved_out(deploy, serve, site)
     deploy.check_history()
 
 
+@pytest.mark.slow
 def test_a_link_of_any_name_is_followed_if_the_shell_came_through_it(sites):
     one, two, site = sites("one"), sites("two"), sites("site")
     for release in (one, two):

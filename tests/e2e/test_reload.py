@@ -82,6 +82,7 @@ def test_an_old_workers_run_can_be_killed_and_vanished_tasks_are_reported(site):
     assert "in wait_until_told" in killed and "has stopped: cancelled" in killed
 
 
+@pytest.mark.slow
 def test_sighup_and_watch_reload(site):
     (site.folder / "word.py").write_text("WORD = 1")
     site.write("import word\napp.on_start(lambda: note(word.WORD))")
@@ -159,6 +160,7 @@ def test_a_shell_run_ends_with_the_hooks_that_it_began_with(site):
     wait_for(lambda: is_gone(first))
 
 
+@pytest.mark.slow
 def test_an_old_worker_whose_on_stop_hangs_is_killed(site):
     site.setup = "from nexrun.daemon import supervisor; supervisor.STOP_MARGIN_SECONDS = 0.5"
     site.write("app.on_stop(lambda: time.sleep(600))")
@@ -167,6 +169,7 @@ def test_an_old_worker_whose_on_stop_hangs_is_killed(site):
     wait_for(lambda: is_gone(first))
 
 
+@pytest.mark.slow
 def test_a_stop_does_not_keep_the_old_worker_waiting_for_the_new_ones_on_start(site):
     site.write("app.on_stop(lambda: note('old stopped'))")
     daemon = site.serve()

@@ -68,6 +68,7 @@ def test_check_refuses_a_ledger_that_serve_would(site):
 
 
 @pytest.mark.parametrize(("zone", "offset"), [("UTC0", "+00:00"), ("<+0530>-5:30", "+05:30")])
+@pytest.mark.slow
 def test_a_fixed_offset_in_tz_is_read_as_posix_means_it(site, zone, offset):
     on_a_machine(site, TZ=zone)
     assert site.json("schedule:list")[0]["next"][0].endswith(f"T12:00:00{offset}")

@@ -193,6 +193,7 @@ def test_an_exception_in_the_app_shows_only_the_users_frames(site, source):
     assert all("app.py" in line for line in message.splitlines() if line.startswith("  File"))
 
 
+@pytest.mark.slow
 def test_a_worker_that_dies_is_replaced_and_its_run_is_named(site):
     site.write("""
         import ctypes
@@ -211,6 +212,7 @@ def test_a_worker_that_dies_is_replaced_and_its_run_is_named(site):
     assert len(set(site.notes())) == 2
 
 
+@pytest.mark.slow
 def test_a_worker_past_max_memory_is_replaced(site):
     site.write("""
         hoard = []
@@ -240,6 +242,7 @@ def test_it_behaves_as_pid_1(site):
             outer.kill()
 
 
+@pytest.mark.slow
 def test_logs_are_readable_on_a_terminal_and_stay_text(site):
     site.write('app.schedule(lambda s: s.call(print, "\\x1b]0;title\\x07").name("t").at_start())')
     screen, terminal = pty.openpty()

@@ -203,6 +203,7 @@ def test_a_crontabs_unit_has_no_sandbox(machine, site):
     machine.systemctl("stop")
 
 
+@pytest.mark.slow
 def test_as_pid_1_it_reaps_orphans_and_stops_on_term(site, monkeypatch):
     need_namespaces()
     monkeypatch.setattr("tests.harness.NEXRUN", [*CONTAINER, *NEXRUN])
@@ -217,6 +218,7 @@ def test_as_pid_1_it_reaps_orphans_and_stops_on_term(site, monkeypatch):
     assert daemon.process.wait(40) == 0 and daemon.log("stopped")
 
 
+@pytest.mark.slow
 def test_reboot_lines_run_again_in_a_new_container(site, monkeypatch):
     need_namespaces()
     monkeypatch.setattr("tests.harness.NEXRUN", [*CONTAINER, *NEXRUN])

@@ -20,6 +20,7 @@ def client_for(site):
     return Client(state_dir=site.state)
 
 
+@pytest.mark.slow
 def test_every_kind_of_work_gets_its_arguments_as_data(site):
     site.write(f"""{ECHO}
 class Mail(Job):

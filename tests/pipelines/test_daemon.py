@@ -78,6 +78,7 @@ def test_a_run_by_hand_says_when_its_followers_do_not_go_on(site):
     assert "is still running" in site.refuses("schedule:run", "load", "--for", "2026-06-03 02:30")
 
 
+@pytest.mark.slow
 def test_a_step_that_follows_an_entry_is_run_again_with_its_key(site):
     write(site, "on_demand()", ["load"])
     site.tell("break load")

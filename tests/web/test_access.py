@@ -30,6 +30,7 @@ def nothing_changed(web):
     return (task["state"], task["recent"]) == ("active", [])
 
 
+@pytest.mark.slow
 def test_only_health_needs_no_token(web):
     assert web.stranger.get("/healthz").json() == {"status": "ok"}
     for headers in ({}, bearer("wrong"), bearer(web.token[:-1]), {"Authorization": b"Bearer \xff"}):
@@ -121,6 +122,7 @@ def test_oversized_and_broken_requests_are_refused_and_not_logged(web, sent, sta
     assert web.token not in web.daemon.text() and "Traceback" not in web.daemon.text()
 
 
+@pytest.mark.slow
 def test_the_oldest_of_too_many_silent_connections_gives_way(site, serve):
     site.setup = NO_REQUEST_TIMEOUT
     site.write("")

@@ -43,6 +43,7 @@ def names(answer):
     return [task["name"] for task in answer["tasks"]]
 
 
+@pytest.mark.slow
 def test_tasks_come_in_pages_with_the_failing_first(web):
     failed = web.run("broken")
     first, second = web.ask("/api/tasks"), web.ask("/api/tasks", page=2)
@@ -229,6 +230,7 @@ def test_promtool_accepts_the_metrics(web):
     assert (done.returncode, done.stdout + done.stderr) == (0, b"")
 
 
+@pytest.mark.slow
 def test_metrics_count_missed_slots_and_interrupted_runs(site):
     site.write("""
         @app.schedule

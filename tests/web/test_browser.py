@@ -263,6 +263,7 @@ def test_a_backfill_shows_its_progress_and_a_run_its_pipeline(visitor, web):
     expect(page.locator(".steps .badge")).to_have_text(["succeeded"] * 3)
 
 
+@pytest.mark.slow
 def test_markup_stays_text_and_fits_a_phone(visitor, web):
     page = visitor.page
     entry = {"task": MARKUP, "args": [MARKUP], "kwargs": {"x": "\x1b[2J"}}

@@ -19,6 +19,7 @@ APP = """
 """
 
 
+@pytest.mark.slow
 def test_the_port_and_the_metrics_survive_a_reload(site, serve):
     site.write(APP)
     web = serve(site)
@@ -39,6 +40,7 @@ def test_the_port_and_the_metrics_survive_a_reload(site, serve):
     assert 'nexrun_runs_total{outcome="succeeded"} 1' in web.page("/metrics")
 
 
+@pytest.mark.slow
 def test_a_daemon_that_is_stopping_says_so_and_starts_nothing(site, serve):
     site.write(APP)
     web = serve(site)
