@@ -3,6 +3,8 @@
 import json
 import subprocess
 import sys
+from socketserver import BaseRequestHandler, TCPServer
+from threading import Thread
 
 import pytest
 
@@ -114,3 +116,21 @@ def tasks(schedule: Schedule, run: Run) -> bool:
     command = [sys.executable, "-m", "mypy", "--strict", file]
     lines = subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout.split("\n")
     assert [line.split(":")[1] for line in lines if ": error:" in line] == ["8", "9", "11"]
+
+
+def test_pgbouncers_unknown_database_is_refused(site):
+    """A stand-in that answers as PgBouncer does."""
+
+    class Refuse(BaseRequestHandler):
+        def handle(self):
+            self.request.recv(4096)
+            fields = b"SFATAL\0C08P01\0Mno such database: shop\0\0"
+            self.request.sendall(b"E" + (len(fields) + 4).to_bytes(4) + fields)
+
+    with TCPServer(("127.0.0.1", 0), Refuse) as server:
+        Thread(target=server.serve_forever, daemon=True).start()
+        place = f"127.0.0.1:{server.server_address[1]}"
+        url = f"postgresql://ann@{place}/shop?sslmode=disable&gssencmode=disable"
+        on_a_machine(site, NEXRUN_LEDGER=url)
+        assert "no such database: shop" in site.refuses("serve")
+        server.shutdown()
