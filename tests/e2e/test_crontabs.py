@@ -238,3 +238,9 @@ def test_every_bad_line_is_reported_before_anything_starts(site):
 def test_a_shell_that_is_not_there_is_refused(site):
     path = crontab(site, "SHELL=/bin/bash -l\n@daily true\n")
     assert "crontab:3: SHELL is '/bin/bash -l'" in site.refuses("check", "--crontab", path)
+
+
+def test_a_file_that_names_itself_as_its_shell_is_checked_all_the_same(site):
+    need(os.geteuid() == 0, "root")
+    (path := crontab(site, f"SHELL={site.folder}/crontab\n@daily true\n")).chmod(0o777)
+    assert "others can write" in site.refuses("check", "--crontab", path)

@@ -14,18 +14,19 @@ from nexrun.text import quoted
 def check_permissions(tasks: list[Task]) -> None:
     """Raise one ScheduleError for all unknown users, other users, and unsafe crontabs."""
     errors = []
-    seen: set[str] = set()
+    shells: set[str] = set()
+    files: set[str] = set()
     for task in tasks:
         if not isinstance(task.work, Shell):
             continue
         if task.work.user is not None and (problem := _wrong_user(task.work.user)):
             errors.append(str(task.error(problem)))
-        if not task.work.inherit and (shell := task.work.argv[0]) not in seen:
-            seen.add(shell)
+        if not task.work.inherit and (shell := task.work.argv[0]) not in shells:
+            shells.add(shell)
             if not shutil.which(shell, path=task.work.env["PATH"]):
                 errors.append(f"{task.origin}: SHELL is {quoted(shell)}, which is no program here")
-        if os.geteuid() == 0 and not task.work.inherit and task.origin.file not in seen:
-            seen.add(task.origin.file)
+        if os.geteuid() == 0 and not task.work.inherit and task.origin.file not in files:
+            files.add(task.origin.file)
             if problem := _open_to_others(task.origin.file):
                 errors.append(f"{task.origin}: root will not run this crontab: {problem}")
     raise_all(errors)
