@@ -153,3 +153,8 @@ def test_annotations_that_only_a_type_checker_knows_are_not_evaluated(build):
 
     task = build(lambda schedule: schedule.call(job, full=True).on_demand().after(hook))
     assert task.hooks.after[0].takes_run
+
+
+def test_on_one_server_is_said_to_be_the_default(refusal):
+    message = refusal(lambda schedule: schedule.shell("a").daily().on_one_server())
+    assert "That is the default" in message and "on_every_server" not in message

@@ -234,7 +234,7 @@ def _with_last_runs(db: Database, rows: list[Row]) -> list[EntryRow]:
         ORDER BY key DESC, task DESC, run DESC LIMIT 1) FROM v"""
     found = db.execute_with_rows("name key", sql, [(e.task, e.key) for e in entries])
     ids = [id for (id,) in found if id is not None]
-    runs = queries.rows(db, ", ".join(map(str, ids))) if ids else []
+    runs = queries.rows_by_id(db, ids)
     reasons = waits.reasons(db, [run.id for run in runs if run.outcome == "running"])
     last = {(run.task, run.key): run._replace(waiting=reasons.get(run.id)) for run in runs}
     zones = {name: queries.zone_of(db, name) or "UTC" for name in {e.task for e in entries}}

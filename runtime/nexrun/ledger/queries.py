@@ -1,7 +1,7 @@
 """Reading the ledger."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from itertools import starmap
 from typing import Any, NamedTuple
 
@@ -64,6 +64,11 @@ def rows(db: Database, ids: str, *values: object) -> list[RunRow]:
     sql = f"""SELECT {row_columns(db)} FROM runs CROSS JOIN tasks
         WHERE tasks.id = task AND runs.id IN ({ids})"""
     return sorted(starmap(RunRow, db.query(sql, *values)), reverse=True)
+
+
+def rows_by_id(db: Database, ids: Collection[int]) -> list[RunRow]:
+    """Newest first."""
+    return rows(db, ", ".join(map(str, ids))) if ids else []
 
 
 def row(db: Database, id: int) -> RunRow | None:

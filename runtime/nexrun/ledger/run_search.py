@@ -61,7 +61,7 @@ def page(db: Database, tasks: Sequence[int] | None, wanted: RunFilter, limit: in
         ids, scanned_to = _scan(db, task, wanted, after, limit + 1)
         found, floor = found + ids, max(floor, scanned_to)
     ids = sorted((id for id in found if id >= floor), reverse=True)
-    rows = queries.rows(db, ", ".join(map(str, ids[:limit]))) if ids else []
+    rows = queries.rows_by_id(db, ids[:limit])
     return RunPage(rows, ids[limit - 1] if len(ids) > limit else floor or None)
 
 

@@ -143,7 +143,7 @@ def progress(ledger: LedgerAPI, id: int) -> Json:
     if (backfill := backfills.get(ledger.db, id)) is None:
         raise NexrunError(f"the backfill {id} is no longer in {ledger.where}")
     ids = backfills.failed_runs(ledger.db, id, _MAX_FAILURES_SHOWN) if backfill.failed else []
-    failures = queries.rows(ledger.db, ", ".join(map(str, ids)))[::-1] if ids else []
+    failures = queries.rows_by_id(ledger.db, ids)[::-1]
     waiting = _waits_for(ledger, backfill) if backfill.outcome == "running" else None
     return as_json(backfill) | {"waiting": waiting, "failures": list(map(row_as_json, failures))}
 
@@ -189,7 +189,7 @@ def _waits_for(ledger: LedgerAPI, backfill: Backfill) -> str | None:
         if pause := pause_of(pauses, name, ledger.now):
             return f"{quoted(name)} is {pause.describe(stored_zone(backfill.zone))}"
     ids = backfills.running_runs(db, backfill.id)
-    for run in ledger.with_states(queries.rows(db, ", ".join(map(str, ids))) if ids else []):
+    for run in ledger.with_states(queries.rows_by_id(db, ids)):
         if run.waiting:
             return f"run {run.id} of {quoted(run.task)} waits {run.waiting}"
     return f"no host that has {quoted(queued[0])} has room for it" if queued and not ids else None

@@ -335,7 +335,9 @@ class Dashboard:
         causes = self.read(lambda ledger: troubles.explain(ledger, troubled)) if troubled else {}
         waits = not statuses.waiting.keys().isdisjoint(names)
         reasons = self.read(lambda ledger: overview.wait_reasons(ledger.db)) if waits else {}
-        pending = {} if self._scheduler.writer.error else self.read(lambda r: _pending(r, tasks))
+        untimed = [task for task in tasks if isinstance(task.trigger, OnDemand | Follows)]
+        is_known = untimed and not self._scheduler.writer.error
+        pending = self.read(lambda ledger: _pending(ledger, untimed)) if is_known else {}
         last = {
             row.task: row
             for its_rows in recent.values()

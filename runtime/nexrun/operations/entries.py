@@ -47,9 +47,8 @@ class DaemonEntries:
     def page(self, task: str | None, prefix: str, after: str) -> tuple[list[Entry], str | None]:
         """Also returns the `after` of the next page, if there may be one."""
         rows = self.call(self.store.page, task, prefix and parse_key(prefix), read_position(after))
-        return list(map(entry_of, rows)), write_position(rows[-1]) if len(
-            rows
-        ) == PAGE_ROWS else None
+        later = write_position(rows[-1]) if len(rows) == PAGE_ROWS else None
+        return list(map(entry_of, rows)), later
 
     def for_job(self, method: str, args: list) -> Any:  # type: ignore[type-arg]
         """What `DaemonStore` asks."""

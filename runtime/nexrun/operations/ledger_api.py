@@ -191,7 +191,7 @@ class LedgerAPI:
 
     def pauses(self) -> dict[str, Pause]:
         found = controls.pauses(self.db).items()
-        return {task: pause for task, pause in found if (pause.until or self.now + 1) > self.now}
+        return {task: pause for task, pause in found if pause.end > self.now}
 
     def pause(
         self, task: str | None, seconds: float | None, reason: str, end: str | None = None

@@ -32,8 +32,10 @@ class TaskStatuses(NamedTuple):
 
     def paused_until(self, task: Task | TaskSpec, tasks: Mapping[str, Task | TaskSpec]) -> float:
         """Before this, none of its slots starts: it is paused, or a task that it follows is."""
+        if not self.pauses:
+            return 0
         names, ends = [task.name], [0.0]
-        for name in names if self.pauses else ():
+        for name in names:
             ends += [pause.end] if (pause := pause_of(self.pauses, name, self.now)) else []
             if (one := tasks.get(name)) and isinstance(one.trigger, Follows):
                 names += [parent for parent in one.trigger.names if parent not in names]
@@ -66,7 +68,7 @@ def rows(
     """`next` leaves out the slots that a pause will skip."""
     shared: dict[tuple[int, float], tuple[str, str, list[str | None]]] = {}
     for task in tasks:
-        resumes = statuses.paused_until(task, all_tasks) if statuses.pauses else 0
+        resumes = statuses.paused_until(task, all_tasks)
         if (timing := shared.get((id(task.timing), resumes))) is None:
             coming = task.trigger.effective.slots(int(min(max(after, resumes - 1), END)), END)
             slots = [iso(slot, task.zone) for slot in islice(coming, count)]

@@ -40,8 +40,8 @@ def steps_beside(ledger: LedgerAPI, run: RunRow) -> list[StepView]:
     for task in slots.keys() - graph.parents.keys() if graph.per_run & slots.keys() else ():
         ids[task] |= set(queries.ids_at(db, task, run.slot, run.key))
     ids[own].add(run.id)
-    wanted = ", ".join(str(id) for its in ids.values() for id in its)
-    rows = {row.id: row for row in ledger.with_states(queries.rows(db, wanted))}
+    wanted = [id for its in ids.values() for id in its]
+    rows = {row.id: row for row in ledger.with_states(queries.rows_by_id(db, wanted))}
     views = []
     order = TopologicalSorter({task: graph.parents.get(task, []) for task in slots}).static_order()
     for task in [task for task in order if task in slots]:

@@ -102,7 +102,7 @@ def outages(ledger: LedgerAPI, window: Window) -> list[Window]:
 def runs_near(ledger: LedgerAPI, name: str, at: int, within: int) -> list[RunRow]:
     """The nearest in order of time. Where there are many, those that did not succeed come first."""
     ids = overview.nearest(ledger.db, name, at, within, ledger.now, _MAX_NEAR)
-    rows = queries.rows(ledger.db, ", ".join(map(str, ids))) if ids else []
+    rows = queries.rows_by_id(ledger.db, ids)
     return ledger.with_states(rows[::-1])
 
 

@@ -28,8 +28,8 @@ class Trouble(NamedTuple):
 def explain(ledger: LedgerAPI, names: Collection[str]) -> dict[str, Trouble]:
     """Of those that are in trouble; for a task on every server, on the host where it is worst."""
     facts = overview.trouble_facts(ledger.db, names)
-    ids = ", ".join(str(fact.row) for fact in facts if fact.row)
-    rows = {row.id: row for row in queries.rows(ledger.db, ids)} if ids else {}
+    ids = [fact.row for fact in facts if fact.row]
+    rows = {row.id: row for row in queries.rows_by_id(ledger.db, ids)}
     found = {}
     for name, rank, since, reason, last_success, id, zone in sorted(facts, key=lambda f: f.rank):
         kind, row = HEALTH[rank], rows.get(id or 0)

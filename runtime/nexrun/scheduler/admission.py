@@ -96,9 +96,8 @@ class Admission:
 
     def has_copy_and_place(self, spec: TaskSpec) -> tuple[bool, bool]:
         """Whether `admit` would let a run by hand in, and `take_places` at once."""
-        name, in_worker = spec.name, spec.program is None and not spec.policy.isolated
-        has_place = self.runs.has_room(name) and (in_worker or self.processes.has_room(name))
-        return self.copies.get(name, 0) < self.max_copies(spec), has_place
+        has_place = all(limiter.has_room(spec.name) for limiter in self._limiters(spec))
+        return self.copies.get(spec.name, 0) < self.max_copies(spec), has_place
 
     def is_paused(self, name: str, instant: int) -> bool:
         return pause_of(self._writer.pauses, name, instant) is not None
@@ -180,8 +179,7 @@ class Admission:
     def take_places(self, run: Run) -> Coroutine[None]:
         """Before each attempt, wait for room under `max_runs` and `max_processes`."""
         spec = run.spec
-        in_worker = spec.program is None and not spec.policy.isolated
-        for limiter in (self.runs,) if in_worker else (self.processes, self.runs):
+        for limiter in self._limiters(spec):
             if limiter.has_room(spec.name):
                 limiter.enter(run, spec.name)
             else:
@@ -220,6 +218,10 @@ class Admission:
         backoff = self.backoffs.get(name)  # a run whose hook crashed the worker keeps its outcome
         if backoff and backoff.run != run.id and run.outcome in ("succeeded", "failed"):
             del self.backoffs[name]
+
+    def _limiters(self, spec: TaskSpec) -> tuple[ConcurrencyLimiter, ...]:
+        in_worker = spec.program is None and not spec.policy.isolated
+        return (self.runs,) if in_worker else (self.processes, self.runs)
 
     def _harm_done_by(self, name: str) -> str | None:
         if (holder := self.loop_holders.get(name)) is not None:
